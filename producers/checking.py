@@ -84,7 +84,7 @@ def check(entry: Entry | Refusal, stamp: Stamp) -> Record | Refusal:
     reference = annotation.analyticSourceHash
     repeats_source = not is_blank(reference) and reference == annotation.source.analyticSourceHash
     try:
-        record = prepare(annotation)
+        record = prepare(annotation, rough_size=entry.size)
         if repeats_source and reference != annotation.source.analyticSourceHash:
             annotation.analyticSourceHash = annotation.source.analyticSourceHash
             record = prepare(annotation)

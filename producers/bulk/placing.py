@@ -16,7 +16,7 @@ from producers.bulk.jobs import Job
 from producers.bulk.layout import Manifest, Marker
 from producers.bulk.owners import local_scratch, scratch, sweep
 from producers.filesystems import locate
-from streams.formats.reading import STDIN
+from producers.ingest.files import is_regular
 from streams.settings.kinds import MIB
 
 _STAMP = "%Y%m%d%H%M%S"
@@ -59,8 +59,7 @@ def drafting(folder: Path | str) -> Iterator[Draft]:
 
 
 def _names(inputs: Sequence[Path | str]) -> Iterator[str]:
-    """Without pipes."""
-    return (locate(Path(p))[1] for p in inputs if str(p) != STDIN and Path(p).is_file())
+    return (locate(Path(path))[1] for path in filter(is_regular, inputs))
 
 
 def _bring(made: Job, draft: Job) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from producers.bulk.tasks import Part
-from streams.formats.reading import STDIN
+from producers.ingest.files import is_regular
 from streams.settings.kinds import MIB
 
 SMALLEST_SHARE = MIB
@@ -15,7 +15,7 @@ def shared_out(
     inputs: Sequence[Path | str], processes: int, is_quick_to_skip: Callable[[Path | str], bool]
 ) -> list[list[Part]]:
     """One share or more. Several processes read a large file only if each can skip the rest."""
-    if any(str(path) == STDIN or not Path(path).is_file() for path in inputs):
+    if not all(map(is_regular, inputs)):
         return [[Part(number, path) for number, path in enumerate(inputs)]]
     sizes = [Path(path).stat().st_size for path in inputs]
     total = max(1, sum(sizes))

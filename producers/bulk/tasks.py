@@ -7,20 +7,19 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from producers.bulk import items, layout
+from producers.bulk import items, layout, settling
+from producers.bulk.collecting import Collector
 from producers.bulk.crew import Say
-from producers.bulk.items import Collector
 from producers.bulk.layout import Role
-from producers.bulk.sorting import Item, Pile, merged
+from producers.bulk.sorting import Pile, merged, pieces
 from producers.ingest.options import IngestOptions
 from producers.ingest.pipeline import Pipeline
 from streams.accumulo.rfile import RFileWriter
 from streams.accumulo.rfile_cells import Run
-from streams.cells import Cell
 from streams.errors import Unavailable
 from streams.formats.entries import Refusal
 from streams.grouping import groups
@@ -30,10 +29,11 @@ from streams.settings.schema import TableSettings
 
 FILE_BYTES = 256 * MIB
 
+_RUN_BYTES = 64 * 1024
 _INDEX_BYTES = 8 * MIB
 _RECORDS_PER_INPUT = 1 << 48
 # A line of documents becomes one event. This keeps it well under a message's size.
-_LINE_BYTES, _LINE_DOCUMENTS = MIB // 2, 5000
+_LINE_BYTES, _BYTES_BESIDE_A_NAME = MIB // 2, 64
 
 
 class Part(NamedTuple):
@@ -63,13 +63,17 @@ class Collect:
         pipeline = Pipeline(self.options, self.settings, self.tables, say)
         collector, records = Collector(self.piles_folder, self.memory), 0
         for number, path, start, step in sorted(self.parts):
-            found = pipeline.read([path], None, None if start else say, start=start, step=step)
-            for order, item in zip(count(number * _RECORDS_PER_INPUT + start, step), found):
-                if isinstance(item, Refusal):
-                    say(item)
-                else:
-                    collector.add(item, order)
-                    records += 1
+            orders = count(number * _RECORDS_PER_INPUT + start, step)
+            on_bytes = None if start else say
+            for batch in pipeline.batches([path], None, on_bytes, start=start, step=step):
+                taken = []
+                for item, order in zip(batch, orders, strict=False):
+                    if isinstance(item, Refusal):
+                        say(item)
+                    else:
+                        taken.append((order, item))
+                collector.add(taken)
+                records += len(taken)
         collector.flush()
         return Collected(collector.piles, records)
 
@@ -90,24 +94,24 @@ class WriteTable:
 
     def __call__(self, say: Say) -> Written:
         try:
-            return self._settle(merged(self.piles, self.piles_folder), say)
+            return self._settle(pieces(merged(self.piles, self.piles_folder), _RUN_BYTES), say)
         except OSError as error:
             raise Unavailable(f"Cannot write in {self.job_folder}: {error.strerror}.") from None
 
-    def _settle(self, found: Iterator[Item], say: Say) -> Written:
+    def _settle(self, found: settling.Batches, say: Say) -> Written:
         match self.role:
             case Role.ANNOTATIONS:
-                settled = items.Annotations(say)
+                settled = settling.Annotations(say)
                 table = self._write(settled.runs(found))
                 return Written(table, settled.kept, settled.duplicates)
             case Role.INDEX | Role.REVERSE_INDEX:
-                return Written(self._write(items.runs_of(items.index_cells(found))))
+                return Written(self._write(settling.index_runs(found)))
             case Role.DOCUMENTS:
                 with (self.job_folder / layout.DOCUMENTS).open("wb") as file:
-                    cells = _listing_documents(items.best_cells(found), file)
-                    return Written(self._write(items.runs_of(cells)))
+                    entries = _listing_documents(settling.best(found), file)
+                    return Written(self._write(map(settling.run_of, entries)))
             case _:
-                return Written(self._write(items.runs_of(items.best_cells(found))))
+                return Written(self._write(map(settling.run_of, settling.best(found))))
 
     def _write(self, runs: Iterator[Run]) -> layout.Table:
         folder = self.job_folder / layout.MAP_FILES / self.table
@@ -128,11 +132,16 @@ class WriteTable:
         return layout.Table(role=self.role, name=self.table, files=files)
 
 
-def _listing_documents(entries: Iterable[Cell], file: BinaryIO) -> Iterator[Cell]:
+def _listing_documents(
+    found: Iterable[dict[bytes, bytes]], file: BinaryIO
+) -> Iterator[dict[bytes, bytes]]:
     """Passes the document index's cells on. Each is noted as documentId, shard, type and uid."""
-    for group in groups(
-        entries, lambda c: len(c.row) + len(c.qualifier), _LINE_BYTES, _LINE_DOCUMENTS
-    ):
-        names = dict.fromkeys(cell.row + b"\0" + cell.qualifier for cell in group)
+    for group in groups(found, _listed_size, _LINE_BYTES):
+        keys = map(items.parts_of, chain.from_iterable(group))
+        names = dict.fromkeys([row + b"\0" + qualifier for row, _, qualifier, _ in keys])
         file.write(json.dumps([name.decode().split("\0") for name in names]).encode() + b"\n")
         yield from group
+
+
+def _listed_size(entries: dict[bytes, bytes]) -> int:
+    return sum(map(len, entries)) + _BYTES_BESIDE_A_NAME * len(entries)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from io import BufferedIOBase
+from itertools import chain
 from typing import Protocol
 
 from producers.ingest.fields import Field
@@ -33,6 +34,12 @@ class Draft:
     """For its annotations."""
     origins: Mapping[str, str] = field(default_factory=dict)
     """For a key of `metadata`, the field that it repeats."""
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        fields = sum(map(len, chain.from_iterable(self.fields)))
+        return len(self.hashed) + len(self.text or "") + fields
 
 
 class Reader(Protocol):

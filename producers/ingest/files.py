@@ -47,6 +47,11 @@ def opened(
         yield name, file if on_bytes is None else _Watched(file, on_bytes)
 
 
+def is_regular(path: Path | str) -> bool:
+    """Not a pipe."""
+    return str(path) != STDIN and Path(path).is_file()
+
+
 def stored_name(name: str) -> str:
     """Without its folder, so that moving a file changes no cell."""
     return Path(name).name.encode(errors="backslashreplace").decode()

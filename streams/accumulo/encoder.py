@@ -25,7 +25,7 @@ def vlong(number: int) -> bytes:
     return (marker - size).to_bytes(signed=True) + magnitude.to_bytes(size)
 
 
-class _Lengths(dict[int, bytes]):
+class Lengths(dict[int, bytes]):
     """Encoded lengths. Looking one up costs a fraction of a call."""
 
     def __init__(self, encode: Callable[[int], bytes]) -> None:
@@ -38,8 +38,8 @@ class _Lengths(dict[int, bytes]):
         return encoded
 
 
-_VLONG = _Lengths(vlong)
-_NEXT_BINARY = _Lengths(lambda length: b"\x18" + thrift.varint(length))
+_VLONG = Lengths(vlong)
+_NEXT_BINARY = Lengths(lambda length: b"\x18" + thrift.varint(length))
 
 
 def mutation(row: bytes, cells: Sequence[Cell]) -> bytes:

@@ -6,12 +6,13 @@ two, and a trailer. It has one locality group, one level of index, and no bloom 
 
 import os
 import struct
-import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
+
+from isal import isal_zlib
 
 from streams.accumulo.rfile_cells import Bytes, Run, Stamped, decode_block, encode_key
 from streams.cells import Cell
@@ -31,6 +32,8 @@ _INDEX_HEAD = struct.pack(">iiibib", 0x20637474, 8, 1, 1, -1, 1)
 # Blocks in all, level, first block, whether a level follows, and blocks in this level.
 _LEVEL = struct.Struct(">iii?i")
 _NO_SAMPLES = b"\0"
+# The library's stubs declare it as an instance.
+_NOT_INFLATABLE = cast(type[Exception], isal_zlib.error)
 _LONG = b"\x87"
 _REGION = struct.Struct(">cqcqcq")
 
@@ -106,8 +109,8 @@ class RFileWriter:
         self._runs, self._raw, self._cells = [], 0, 0
 
     def _compress(self, data: bytes) -> _Region:
-        # The quickest level: Accumulo's next compaction writes the cells again anyway.
-        stored = zlib.compress(data, 1)
+        # Quick before small: Accumulo's next compaction writes the cells again anyway.
+        stored = isal_zlib.compress(data, 1)
         self._write(stored)
         return _Region(self.size - len(stored), len(stored), len(data))
 
@@ -175,7 +178,7 @@ class RFile:
     def _inflate(self, region: _Region) -> bytes:
         if not 0 < region.raw < 2**31:
             raise ValueError("a block has an impossible size")
-        inflater = zlib.decompressobj()
+        inflater = isal_zlib.decompressobj()
         data = inflater.decompress(self._read(region.offset, region.stored), region.raw + 1)
         if len(data) != region.raw or not inflater.eof or inflater.unused_data:
             raise ValueError("a block is not of the size that its index says")
@@ -191,5 +194,5 @@ class RFile:
     def _blaming_the_file(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, zlib.error) as fault:
+        except (ValueError, _NOT_INFLATABLE) as fault:
             raise BadInput(f"{self._name} is cut short or damaged: {fault}.") from None

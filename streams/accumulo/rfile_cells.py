@@ -1,99 +1,105 @@
 """Cells and keys as an RFile holds them. No I/O.
 
-A cell leaves out the parts of its key that repeat the cell before it. The first of a run leaves
-out nothing, so runs can be encoded once, sorted as wholes, and joined in any block.
+A cell may leave out the parts of its key that repeat the cell before it. The first of a piece
+leaves out nothing, so pieces can be encoded once, sorted as wholes, and joined in any block.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from streams.accumulo.encoder import vlong
+from streams.accumulo.encoder import Lengths, vlong
 from streams.cells import Cell, Strip
 
 Stamped: TypeAlias = tuple[bytes, bytes, bytes, bytes, int]
 """Row, family, qualifier, visibility and timestamp."""
-Run: TypeAlias = tuple[Stamped, Stamped, int, bytes]
-"""The first key, the last, the number of cells, and their bytes. Plain, so that it marshals."""
 
 _ROW, _FAMILY, _QUALIFIER, _VISIBILITY, _TIMESTAMP = 1, 2, 4, 8, 16
 _ALL_BUT_QUALIFIER = bytes([_ROW | _FAMILY | _VISIBILITY | _TIMESTAMP])
-_SHORT = [bytes([length]) for length in range(128)]
-_HEADS = [_ALL_BUT_QUALIFIER + length for length in _SHORT]
+_SIZE = Lengths(vlong)
+_WHOLE_HEAD = Lengths(lambda length: b"\0" + vlong(length))
+_QUALIFIER_HEAD = Lengths(lambda length: _ALL_BUT_QUALIFIER + vlong(length))
+_VALUE_SIZE = Lengths(lambda length: length.to_bytes(4))
 _NO_VALUE = bytes(4)
 _NOT_DELETED = b"\0"
 
 
-def encode_run(cells: Sequence[tuple[bytes, bytes, bytes, bytes, int, bytes]]) -> Run:
-    """One or more cells, each after the last in row, family, qualifier and visibility."""
-    parts: list[bytes] = []
-    last_row = last_family = last_visibility = last_timestamp = None
-    last_key: tuple[bytes, ...] = ()
+class Run(NamedTuple):
+    """Cells, each after the last in row, family, qualifier and visibility."""
+
+    first: Stamped
+    last: Stamped
+    cells: int
+    data: bytes
+
+
+def encode_cells(cells: Iterable[tuple[bytes, bytes, bytes, bytes, int, bytes]]) -> list[bytes]:
+    """A piece for each."""
+    pieces = []
+    # Neighbours mostly share these.
+    last_visibility = last_timestamp = None
+    tail = b""
     for row, family, qualifier, visibility, timestamp, value in cells:
-        if (key := (row, family, qualifier, visibility)) <= last_key:
-            raise ValueError(f"{key!r} does not sort after {last_key!r}")
-        last_key = key
-        size = _SHORT[length] if (length := len(qualifier)) < 128 else vlong(length)
-        same_row, same_family = row == last_row, family == last_family
-        same_visibility, same_time = visibility == last_visibility, timestamp == last_timestamp
-        if same_row and same_family and same_visibility and same_time:
-            parts += (_ALL_BUT_QUALIFIER, size, qualifier)
-        else:
-            parts += (
-                _SHORT[same_row | same_family << 1 | same_visibility << 3 | same_time << 4],
-                b"" if same_row else _sized(row),
-                b"" if same_family else _sized(family),
-                size,
-                qualifier,
-                b"" if same_visibility else _sized(visibility),
-                b"" if same_time else vlong(timestamp),
-            )
-            last_row, last_family = row, family
+        if timestamp != last_timestamp or visibility != last_visibility:
             last_visibility, last_timestamp = visibility, timestamp
-        parts += (len(value).to_bytes(4), value) if value else (_NO_VALUE,)
-    return cells[0][:5], cells[-1][:5], len(cells), b"".join(parts)
+            tail = _SIZE[len(visibility)] + visibility + vlong(timestamp)
+        parts = (
+            _WHOLE_HEAD[len(row)],
+            row,
+            _SIZE[len(family)],
+            family,
+            _SIZE[len(qualifier)],
+            qualifier,
+            tail,
+            _VALUE_SIZE[len(value)],
+            value,
+        )
+        pieces.append(b"".join(parts))
+    return pieces
 
 
-def encode_strip(strip: Strip) -> Run:
-    """`encode_run` of its sorted cells, only quicker."""
+def encode_strip(strip: Strip) -> bytes:
+    """One piece, of its sorted cells."""
     row, family, visibility, timestamp, values = strip
-    qualifiers = sorted(values)
-    first = row, family, qualifiers[0], visibility, timestamp
-    parts = [encode_run([(*first, values[qualifiers[0]])])[3]]
-    for qualifier in qualifiers[1:]:
-        head = _HEADS[size] if (size := len(qualifier)) < 128 else _ALL_BUT_QUALIFIER + vlong(size)
+    first, *qualifiers = sorted(values)
+    parts = encode_cells([(row, family, first, visibility, timestamp, values[first])])
+    for qualifier in qualifiers:
         if value := values[qualifier]:
-            parts += (head, qualifier, len(value).to_bytes(4), value)
+            parts += (_QUALIFIER_HEAD[len(qualifier)], qualifier, _VALUE_SIZE[len(value)], value)
         else:
-            parts += (head, qualifier, _NO_VALUE)
-    last = row, family, qualifiers[-1], visibility, timestamp
-    return first, last, len(qualifiers), b"".join(parts)
+            parts += (_QUALIFIER_HEAD[len(qualifier)], qualifier, _NO_VALUE)
+    return b"".join(parts)
+
+
+def joined(pieces: Sequence[bytes], cells: int) -> Run:
+    """Of one piece or more, which are in order, and hold that many cells."""
+    first, last = next(_decoded(pieces[0])), decode_block(pieces[-1])[-1]
+    return Run(first[:5], last[:5], cells, b"".join(pieces))
 
 
 def decode_block(data: bytes) -> list[Cell]:
-    """Raises ValueError for what `encode_run` does not write."""
+    """Raises ValueError for what we do not write."""
+    return list(_decoded(data))
+
+
+def _decoded(data: bytes) -> Iterator[Cell]:
     reader, key, timestamp = Bytes(data), [b""] * 4, 0
-    cells: list[Cell] = []
+    most_flags = 0
     while not reader.ended:
-        flags = reader.number(1)
-        if flags >= 2 * _TIMESTAMP or flags < 0 or (flags and not cells):
+        if not 0 <= (flags := reader.number(1)) <= most_flags:
             raise ValueError(f"a cell has the flags {flags}")
+        most_flags = 2 * _TIMESTAMP - 1
         for index, flag in enumerate((_ROW, _FAMILY, _QUALIFIER, _VISIBILITY)):
             if not flags & flag:
                 key[index] = reader.take(reader.vlong())
         if not flags & _TIMESTAMP:
             timestamp = reader.vlong()
-        cells.append(Cell._make((*key, timestamp, reader.take(reader.number(4)))))
-    return cells
+        yield Cell._make((*key, timestamp, reader.take(reader.number(4))))
 
 
 def encode_key(key: Stamped) -> bytes:
     ends = accumulate(map(len, key[:4]))
     return b"".join((*map(vlong, ends), *key[:4], vlong(key[4]), _NOT_DELETED))
-
-
-def _sized(part: bytes) -> bytes:
-    return (_SHORT[len(part)] if len(part) < 128 else vlong(len(part))) + part
 
 
 class Bytes:

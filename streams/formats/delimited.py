@@ -53,7 +53,7 @@ def decode_record(data: bytes | None, place: str, number: int) -> Entry | Refusa
         return Refusal(locate(place, number), "the record is not a protobuf Annotation.")
     if not (annotation.shard or annotation.ListFields()):
         return Refusal(locate(place, number), "the record has none of an annotation's fields.")
-    return Entry(annotation, locate(place, number, annotation.documentId))
+    return Entry(annotation, locate(place, number, annotation.documentId), size=len(data or b""))
 
 
 class _Frames:

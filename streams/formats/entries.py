@@ -16,6 +16,8 @@ class Entry:
     where: str
     cells: Sequence[Cell] = field(default=(), compare=False, repr=False)
     """What it was read from, if that was a store."""
+    size: int | None = field(default=None, compare=False, repr=False)
+    """What it took in the file, if that is known. Measuring an annotation serializes it."""
 
 
 @dataclass(frozen=True, slots=True)

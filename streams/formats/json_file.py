@@ -113,7 +113,7 @@ class JsonFile:
             annotation = from_dict(members, timezone=self._timezone)
         except InvalidAnnotation as error:
             return Refusal(locate(place, self._count, json_faults.document_of(members)), str(error))
-        return Entry(annotation, locate(place, self._count, annotation.documentId))
+        return Entry(annotation, locate(place, self._count, annotation.documentId), size=length)
 
     def _plain_line(self) -> Entry | None:
         line = self._cursor.rest_of_line(_LONGEST_PLAIN_LINE)
@@ -126,7 +126,7 @@ class JsonFile:
         place = self._place()
         self._cursor.advance(len(line))
         self._count += 1
-        return Entry(annotation, locate(place, self._count, annotation.documentId))
+        return Entry(annotation, locate(place, self._count, annotation.documentId), size=len(line))
 
     def _at_wrapper(self) -> bool:
         first = _FIRST_KEY.match(self._cursor.ahead(256))

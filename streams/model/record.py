@@ -35,6 +35,7 @@ from streams.proto.annotation_pb2 import Annotation, AnnotationSource, Segment
 __all__ = ["MAX_ANNOTATION_BYTES", "Identity", "Oversized", "Record", "prepare", "prepare_many"]
 
 _LARGEST_CACHED_SOURCE = 4096
+_SURELY_SMALL = 64 * 1024
 _KEY_FIELDS = ("shard", "dataType", "uid", "documentId", "annotationType")
 
 
@@ -84,14 +85,20 @@ class Record:
 
 
 def prepare(
-    annotation: Annotation, *, keep_ids: bool = False, source_family: bytes = b"d"
+    annotation: Annotation,
+    *,
+    keep_ids: bool = False,
+    source_family: bytes = b"d",
+    rough_size: int | None = None,
 ) -> Record:
     """Validate an annotation and recompute its hashes in place, or raise InvalidAnnotation.
 
     With `keep_ids`, only blank hashes are computed, and segments stay in their order. A refused
-    annotation may have been hashed and sorted, and is otherwise as it was.
+    annotation may have been hashed and sorted, and is otherwise as it was. A small `rough_size`
+    spares measuring it before the work; it is measured afterwards in any case.
     """
-    check_size(annotation, annotation.ByteSize())
+    if rough_size is None or rough_size > _SURELY_SMALL:
+        check_size(annotation, annotation.ByteSize())
     return _prepare(annotation, b"", None, keep_ids, source_family)
 
 

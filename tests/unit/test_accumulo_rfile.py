@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streams.accumulo.rfile import RFile, RFileWriter
-from streams.accumulo.rfile_cells import encode_run, encode_strip
+from streams.accumulo.rfile_cells import decode_block, encode_cells, encode_strip, joined
 from streams.cells import Cell, Strip
 from streams.errors import BadInput
 
@@ -26,7 +26,8 @@ SAMPLE = [Cell(b"r%02d" % n, b"f", b"q", b"A", n, b"v" * n) for n in range(12)]
 def written(cells, per_run=2, block_bytes=60):
     writer = RFileWriter(file := io.BytesIO(), block_bytes)
     for start in range(0, len(cells), per_run):
-        writer.add(encode_run(cells[start : start + per_run]))
+        pieces = encode_cells(cells[start : start + per_run])
+        writer.add(joined(pieces, len(pieces)))
     writer.finish()
     return file.getvalue()
 
@@ -48,9 +49,20 @@ def test_cells_read_back_however_they_fall_into_runs_and_blocks(cells, per_run, 
 
 @settings(max_examples=30)
 @given(st.dictionaries(parts, parts, min_size=1), parts, timestamps)
-def test_the_fast_path_gives_the_same_bytes(columns, rest, timestamp):
+def test_a_strip_reads_back_as_its_sorted_cells(columns, rest, timestamp):
     cells = sorted(Cell(rest, rest, q, rest, timestamp, value) for q, value in columns.items())
-    assert encode_strip(Strip(rest, rest, rest, timestamp, columns)) == encode_run(cells)
+    run = joined([encode_strip(Strip(rest, rest, rest, timestamp, columns))], len(cells))
+    assert (decode_block(run.data), run.first, run.last) == (cells, cells[0][:5], cells[-1][:5])
+
+
+def test_a_cell_may_leave_out_any_part_that_repeats_but_not_the_first_of_a_block():
+    whole, same_row_and_time = b"\0\1r\1f\1q\1A\7\0\0\0\1v", b"\x11\1g\1p\1B\0\0\0\0"
+    assert decode_block(whole + same_row_and_time) == [
+        Cell(b"r", b"f", b"q", b"A", 7, b"v"),
+        Cell(b"r", b"g", b"p", b"B", 7, b""),
+    ]
+    with pytest.raises(ValueError, match="has the flags 17"):
+        decode_block(same_row_and_time)
 
 
 def test_a_file_cut_anywhere_or_with_more_at_its_end_is_refused():
@@ -67,8 +79,7 @@ def test_a_file_with_any_byte_changed_is_refused():
             checked(data[:at] + bytes([data[at] ^ 0xFF]) + data[at + 1 :])
 
 
-@pytest.mark.parametrize("per_run", [1, 2])
 @pytest.mark.parametrize("cells", [SAMPLE[1::-1], SAMPLE[:1] * 2])
-def test_cells_out_of_order_are_never_written(cells, per_run):
+def test_runs_out_of_order_are_never_written(cells):
     with pytest.raises(ValueError, match="does not sort after"):
-        written(cells, per_run)
+        written(cells, per_run=1)

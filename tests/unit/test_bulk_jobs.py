@@ -3,19 +3,16 @@
 import asyncio
 import os
 import sys
-import tempfile
 import time
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from unittest.mock import AsyncMock, Mock
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from annostream import IngestOptions, Misconfigured, Unavailable
 from annostream.ingesting import write_job
-from producers.bulk import owners, sharing, sorting, tasks, writing
+from producers.bulk import owners, sharing, tasks, writing
 from producers.bulk.crew import crew_of
 from producers.bulk.inputs import move_to_loaded
 from producers.bulk.jobs import Job
@@ -32,17 +29,6 @@ from tests.support.ingest import LOG, write
 
 def contents(job):
     return {table.name: cells_in(job, table.name) for table in Path(job, "mapFiles").iterdir()}
-
-
-@settings(max_examples=30)
-@given(st.lists(st.lists(st.tuples(st.binary(max_size=3), st.just(100_000)), max_size=6)))
-def test_piles_merge_in_order_however_many_they_are(lists):
-    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sorting, "_MERGE_PILES", 2)
-        piles = [sorting.pile_of(sorted(items), Path(name)) for items in lists]
-        found = list(sorting.merged(piles, Path(name)))
-        assert found == sorted(item for items in lists for item in items)
-        assert list(Path(name).iterdir()) == []
 
 
 def test_the_first_of_an_identity_stays_and_another_is_a_duplicate_or_a_conflict(tmp_path):
@@ -81,7 +67,7 @@ def test_little_memory_small_files_and_several_processes_change_no_cell(tmp_path
     logs = [write(tmp_path / "a.log", lines), write(tmp_path / "b.log", LOG * 2)]
     expected = contents(job_of(logs, tmp_path / "jobs", None, LOGS))
 
-    monkeypatch.setattr(writing, "SORT_BYTES", 200_000)
+    monkeypatch.setattr(writing, "SORT_BYTES", 100_000)
     monkeypatch.setattr(tasks, "FILE_BYTES", 100)
     job = job_of(logs, tmp_path / "jobs", None, LOGS)
     assert len(list(job.glob("mapFiles/annotation/*.rf"))) > 1

@@ -53,21 +53,45 @@ class Target(NamedTuple):
     """The record's own time and not the clock's, so that a second run gives duplicates."""
 
 
-def annotate(
-    annotators: Iterable[NamedAnnotator], text: str, metadata: Mapping[str, str], target: Target
-) -> list[Record]:
-    """An annotation for each annotator that found something. Raises BadInput if one fails.
+class Findings(NamedTuple):
+    """One annotator's, in one record."""
 
-    Annotators see `metadata`, and annotations carry it.
-    """
-    records = []
+    annotator: NamedAnnotator
+    segments: list[Segment]
+    values: list[tuple[str, str]]
+    """The segments' values, each after the name under which it was found."""
+
+
+def find(
+    annotators: Iterable[NamedAnnotator], text: str, metadata: Mapping[str, str]
+) -> list[Findings]:
+    """Of each annotator that found something. Raises BadInput if one fails."""
+    found = []
     for named in annotators:
         try:
-            if segments := _segments(_run(named.annotator, text, metadata), text):
-                records += _prepared(named, metadata, target, segments)
+            findings = _findings(named, _run(named.annotator, text, metadata), text)
         except BadInput as error:
-            raise BadInput(f"annotator {mention(named.name)}: {error}") from error
+            raise _blamed(named, error) from error
+        if findings.segments:
+            found.append(findings)
+    return found
+
+
+def annotations_of(
+    found: Iterable[Findings], metadata: Mapping[str, str], target: Target
+) -> list[Record]:
+    """They carry `metadata`, which is what the annotators saw. Raises BadInput."""
+    records = []
+    for named, segments, _ in found:
+        try:
+            records += _prepared(named, metadata, target, segments)
+        except BadInput as error:
+            raise _blamed(named, error) from error
     return records
+
+
+def _blamed(named: NamedAnnotator, error: BadInput) -> BadInput:
+    return BadInput(f"annotator {mention(named.name)}: {error}")
 
 
 def _prepared(
@@ -120,9 +144,10 @@ def _annotation(named: NamedAnnotator, metadata: Mapping[str, str], target: Targ
     return annotation
 
 
-def _segments(findings: Mapping[Any, Any], text: str) -> list[Segment]:
+def _findings(named: NamedAnnotator, findings: Mapping[Any, Any], text: str) -> Findings:
     """Findings with one span share a segment, since a segment is known by its boundary."""
     segments: dict[tuple[int, int] | None, Segment] = {}
+    values = []
     for name, finding in _each(findings):
         try:
             span, value, score = _read(finding, text)
@@ -134,13 +159,15 @@ def _segments(findings: Mapping[Any, Any], text: str) -> list[Segment]:
                 boundary.boundaryType = ALL if span is None else TEXT_CHAR
                 if span is not None:
                     boundary.start, boundary.end = span
-            segment.values.add(value=value, score=score).extension[FIELD] = name
+            extension = segment.values.add(value=value, score=score).extension
+            extension[FIELD] = name
+            values.append((extension[FIELD], value))
         except (TypeError, ValueError, LookupError, AttributeError, OverflowError):
             raise BadInput(
                 f"its finding {mention(str(name))} is {quote(repr(finding))}. Give text, or a dict "
                 f"with 0 <= start <= end <= {len(text)} and, if you like, text and a score."
             ) from None
-    return list(segments.values())
+    return Findings(named, list(segments.values()), values)
 
 
 def _each(findings: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
@@ -155,7 +182,8 @@ def _each(findings: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def _read(finding: Any, text: str) -> tuple[tuple[int, int] | None, str, float | None]:
-    if isinstance(finding, str | Real):
+    # Asking whether something is Real is slow.
+    if not isinstance(finding, dict) and isinstance(finding, str | Real):
         return None, str(finding), None
     start, end = operator.index(finding["start"]), operator.index(finding["end"])
     value = finding["text"] if "text" in finding else text[start:end]

@@ -1,0 +1,130 @@
+"""From drafts to documents: their uids, their annotations, and their cells."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from producers.ingest import assembly, files
+from producers.ingest.data_types import DataType
+from producers.ingest.drafts import Draft
+from producers.ingest.options import IngestOptions
+from producers.ingest.results import Ingested
+from producers.ingest.text.annotating import Findings, Target, annotations_of, find
+from producers.ingest.text_field import text_of
+from streams.errors import BadInput
+from streams.formats.entries import Refusal
+from streams.model.documents import day_of, shard_of, uid_of
+from streams.model.invalidation import Document
+from streams.model.normalizers import instant
+from streams.model.record import Record
+from streams.model.shard_layout import CONTENT, DocumentCells
+from streams.model.validation import check_key_part
+
+
+@dataclass(slots=True)
+class _Work:
+    """One record on its way. Each step fills in more."""
+
+    draft: Draft
+    document: Document = field(init=False)
+    visibility: bytes = field(init=False)
+    of_text: bytes = field(init=False)
+    """The visibility of its text, and so of its annotations."""
+    metadata: Mapping[str, str] = field(init=False)
+    findings: Sequence[Findings] = ()
+    annotations: list[Record] = field(default_factory=list)
+    cells: DocumentCells = field(init=False)
+
+
+class Builder:
+    def __init__(self, kind: DataType, options: IngestOptions) -> None:
+        self._kind = kind
+        self._metadata = options.metadata
+        self._annotators = assembly.annotators(kind, options)
+        self.text_field = (options.text_field or "").upper()
+        self._own_fields = [(_field_name(k), v) for k, v in options.metadata.items()]
+
+    def build(self, drafts: Sequence[Draft | Refusal]) -> list[Ingested | Refusal]:
+        batch = [draft if isinstance(draft, Refusal) else _Work(draft) for draft in drafts]
+        for step in self._identify, self._find, self._annotate, self._add_text, self._add_fields:
+            _take_step(step, batch)
+        return [
+            work
+            if isinstance(work, Refusal)
+            else Ingested(work.document, work.cells, work.annotations, work.draft.where)
+            for work in batch
+        ]
+
+    def _identify(self, work: _Work) -> None:
+        kind, draft, day = self._kind, work.draft, day_of(work.draft.millis)
+        uid = uid_of(
+            draft.hashed, millis=draft.millis if kind.uid_has_time else None, extra=draft.child
+        )
+        check_key_part("the uid", uid)
+        shard = shard_of(uid, day, kind.num_shards(day))
+        work.document = Document(draft.document_id or uid, "", shard, kind.output_name, uid)
+        work.cells = DocumentCells(shard, kind.output_name, uid, draft.millis)
+        visibility = draft.visibility or kind.visibility
+        assert visibility, "a reader refuses a record that would have none"
+        work.visibility = visibility
+        work.of_text = kind.rules.marking(self.text_field or CONTENT) or visibility
+
+    def _find(self, work: _Work) -> None:
+        """Annotations repeat no field that has another visibility than their text."""
+        draft, marking, of_text = work.draft, self._kind.rules.marking, work.of_text
+        text, metadata = draft.text, {**self._metadata, **draft.metadata}
+        if name := self.text_field:
+            text = text_of(name, draft.fields)
+            metadata[assembly.TEXT_FIELD] = name
+        if not text or not self._annotators:
+            return
+        # The caller's own metadata passes through, unless a marking names it.
+        markings = {key: marking(_field_name(key)) or of_text for key in metadata}
+        markings |= {key: marking(name) or work.visibility for key, name in draft.origins.items()}
+        work.metadata = {key: value for key, value in metadata.items() if markings[key] == of_text}
+        work.findings = find(self._annotators, text, work.metadata)
+
+    def _annotate(self, work: _Work) -> None:
+        if not work.findings:
+            return
+        document_id, _, shard, data_type, uid = work.document
+        if (self._kind.rules.marking(work.draft.id_field) or work.visibility) != work.of_text:
+            # Whoever may read the text might not be allowed to read the id.
+            document_id = uid
+        labels = work.of_text.decode(), instant(work.draft.millis)
+        target = Target(shard, data_type, uid, document_id, *labels)
+        work.annotations = annotations_of(work.findings, work.metadata, target)
+
+    def _add_text(self, work: _Work) -> None:
+        if work.draft.text is not None:
+            work.cells.add_content(work.draft.text, work.of_text)
+
+    def _add_fields(self, work: _Work) -> None:
+        rules, fields = self._kind.rules, [*work.draft.fields, *self._own_fields]
+        if work.draft.text is not None:
+            indexed = [
+                (name, value)
+                for findings in work.findings
+                for key, value in findings.values
+                if rules.is_indexed(name := _field_name(key))
+            ]
+            if work.of_text == work.visibility:
+                fields += indexed
+            else:
+                rules.add(work.cells, indexed, work.of_text)
+        rules.add(work.cells, fields, work.visibility)
+
+
+def _take_step(step: Callable[[_Work], None], batch: list[_Work | Refusal]) -> None:
+    """A record that fails it becomes a refusal."""
+    for index, work in enumerate(batch):
+        if isinstance(work, _Work):
+            try:
+                step(work)
+            except UnicodeError:
+                batch[index] = Refusal(work.draft.where, files.NOT_UTF8)
+            except BadInput as error:
+                batch[index] = Refusal(work.draft.where, str(error))
+
+
+def _field_name(key: str) -> str:
+    return key.upper().replace(".", "_")
