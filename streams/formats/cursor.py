@@ -79,6 +79,12 @@ class Cursor:
         self.offset += end - start
         self._at = end
 
+    def next_line(self, rest: int) -> None:
+        """Move past a `rest_of_line` of that length, and its end."""
+        self.line, self.column = self.line + 1, 1
+        self.offset += rest + 1
+        self._at += rest + 1
+
     def leave_fault(self) -> None:
         """Move one character on or, if faults have cost too much, past all that the last read."""
         self.advance(max(1, self._given_up))

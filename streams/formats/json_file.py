@@ -63,7 +63,10 @@ class JsonFile:
         empty = True
         while token := cursor.seek(_TOKEN):
             empty = False
-            if (item := self._step(token)) is not None:
+            if self._one_a_line and token == "{" and (entry := self._plain_line()):
+                yield entry
+                yield from iter(self._plain_line, None)
+            elif (item := self._step(token)) is not None:
                 yield item
         if self._chunks.failure is not None:
             yield Refusal(self._place(), self._chunks.failure)
@@ -93,8 +96,6 @@ class JsonFile:
             self._open.append(_Open.WRAPPER)
             cursor.advance(1)
             return None
-        if self._one_a_line and (entry := self._plain_line()):
-            return entry
         try:
             parsed = cursor.parse()
         except Unparsable as fault:
@@ -124,7 +125,7 @@ class JsonFile:
         except InvalidAnnotation:
             return None
         place = self._place()
-        self._cursor.advance(len(line))
+        self._cursor.next_line(len(line))
         self._count += 1
         return Entry(annotation, locate(place, self._count, annotation.documentId), size=len(line))
 

@@ -50,7 +50,9 @@ def plain_arguments(line: str) -> dict[str, Any] | None:
         arguments: dict[str, Any] = _decode(line)
     except (ValueError, RecursionError):
         return None
+    if (again := _encode(arguments)) == line.encode():
+        return arguments
     # A key that is unknown or given twice is dropped without a word, but its quotes are missed.
-    if _encode(arguments).count(b'"') != line.count('"') or "\\u0022" in line:
+    if again.count(b'"') != line.count('"') or "\\u0022" in line:
         return None
     return arguments

@@ -92,6 +92,18 @@ def test_datawaves_embeddings_are_read_with_their_bytes(shared_data, name):
         assert value.valueHash in ("", hashes.value_hash(value))
 
 
+def test_lines_keep_their_numbers_around_one_that_is_broken_or_not_plain(tmp_path):
+    plain = json.dumps(json.loads(as_json(THREE[0])), separators=(",", ":"))
+    twice = plain[:-1] + ',"shard":"other"}'
+    lines = [plain, plain, plain, '{"shard": oops}', plain, twice, plain, f" {plain} ", plain]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(lines) + "\n")
+    items = list(read_file(path))
+    assert [item.where.partition(" (")[0] for item in items] == [
+        f"{path}:{line}: annotation {line}" for line in range(1, 10)
+    ]
+    assert [line for line, item in enumerate(items, 1) if hasattr(item, "cause")] == [4, 6]
+
+
 def test_an_entry_says_where_it_was(tmp_path):
     path = tmp_path / "a.jsonl"
     path.write_bytes(f"\r\n{as_json(THREE[0])}\r\n\r\n{as_json(THREE[2])}".encode())
