@@ -3,8 +3,10 @@
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +38,8 @@ _NOTES = (
     "Live is `ingest` beside one writer that is up already, until all is stored. Bulk is "
     "`ingest --bulk` and then `bulk-load --once`. Each command's start counts.",
     f"Tables begin empty. Annotations come in {_FILES} files, and the log in one.",
-    "Memory is the sum of the peaks of a command's processes. The larger inputs run once.",
+    "Memory is the sum of the peaks of a command's processes. The larger inputs are for that, "
+    "and run once, in bulk alone.",
 )
 
 
@@ -53,11 +56,14 @@ def run(harness: Harness) -> Report:
         _Input("JSON Lines", "annotation", partial(_write_annotations, ".jsonl")),
         _Input("log", "log", lambda folder, count: splitting.write_log(folder / "a.log", count)),
     )
-    for size, repeats in (count, harness.options.repeats), (_LARGER * count, 1):
-        for kind in kinds:
-            with _written(harness, kind, size) as arguments:
-                runs = [_compare(harness, arguments, size) for _ in range(repeats)]
-            rows.append(Row({"input": kind.name, "annotations": size}, runs))
+    for kind in kinds:
+        with _written(harness, kind, count) as arguments:
+            runs = [_compare(harness, arguments, count) for _ in range(harness.options.repeats)]
+        rows.append(Row({"input": kind.name, "annotations": count}, runs))
+    for kind in kinds:
+        with _written(harness, kind, larger := _LARGER * count) as arguments:
+            figures, _ = _bulk(harness, arguments, larger)
+        rows.append(Row({"input": kind.name, "annotations": larger}, [figures]))
     return Report("Bulk ingest, job and load together", _COLUMNS, rows, _NOTES)
 
 
@@ -119,7 +125,12 @@ def _written(harness: Harness, kind: _Input, count: int) -> Iterator[list[str]]:
 
 def _write_annotations(suffix: str, folder: Path, count: int) -> None:
     size = -(-count // _FILES)
-    for start in range(0, count, size):
-        with open_output(folder / f"{start}{suffix}") as writer:
-            for annotation in workload.annotations(range(count)[start : start + size]):
-                writer.write(annotation)
+    parts = [range(count)[start : start + size] for start in range(0, count, size)]
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        list(pool.map(_write_file, [folder / f"{part.start}{suffix}" for part in parts], parts))
+
+
+def _write_file(path: Path, numbers: range) -> None:
+    with open_output(path) as writer:
+        for annotation in workload.annotations(numbers):
+            writer.write(annotation)
