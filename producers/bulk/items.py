@@ -2,7 +2,7 @@
 
     a cell          key · rank, the cell as an RFile holds it
     an index entry  key · a list of one uid, the timestamp
-    an annotation   identity · order, count of cells, length of `where`, `where`, the cells
+    an annotation   identity · a head, its place in the input, its last qualifier, its cells
 
 `·` is the item's first NUL. The parts of a key are UTF-8, which lacks the highest bytes. So every
 byte can be raised by two, which frees 1 to go between parts, and items then sort as their keys do.
@@ -22,10 +22,12 @@ END_OF_KEY = b"\0"
 RANK = Struct(">QQ")
 """Of cells with one key, the highest stays."""
 TIMESTAMP = Struct(">Q")
-ANNOTATION_HEAD = Struct(">QII")
+ANNOTATION_HEAD = Struct(">QIII")
+"""Order, the count of cells, and the lengths of the place and of the last qualifier."""
 EPOCH = 2**63
 """Added to a timestamp, so that one before 1970 sorts first."""
 
+_LAST_ORDER = 2**64 - 1
 _BETWEEN = b"\xff"
 _RAISED = bytes(range(2, 256)) + b"\1\1"
 _LOWERED = _BETWEEN * 2 + bytes(range(254))
@@ -40,7 +42,7 @@ def of_cells(cells: Sequence[Cell], orders: Iterable[int]) -> list[bytes]:
 
 def of_source(cell: Cell, order: int) -> bytes:
     """The first will stay."""
-    return b"".join((*_keys([cell]), RANK.pack(0, EPOCH - order), *encode_cells([cell])))
+    return b"".join((*_keys([cell]), RANK.pack(0, _LAST_ORDER - order), *encode_cells([cell])))
 
 
 def of_index_entries(cells: Sequence[Cell]) -> list[bytes]:
@@ -55,8 +57,10 @@ def of_index_entries(cells: Sequence[Cell]) -> list[bytes]:
 def of_annotation(record: Record, order: int, where: str) -> bytes:
     strip, place = record.strip, where.encode(errors="surrogatepass")
     identity = _BETWEEN.join((strip.row, strip.family, record.identity.annotation_id.encode()))
-    head = ANNOTATION_HEAD.pack(order, len(strip.values), len(place))
-    return b"".join((identity.translate(_RAISED), END_OF_KEY, head, place, encode_strip(strip)))
+    last = max(strip.values)
+    head = ANNOTATION_HEAD.pack(order, len(strip.values), len(place), len(last))
+    key = identity.translate(_RAISED)
+    return b"".join((key, END_OF_KEY, head, place, last, encode_strip(strip)))
 
 
 def parts_of(key: bytes) -> list[bytes]:

@@ -5,7 +5,7 @@ from itertools import chain, groupby, repeat
 from operator import itemgetter
 
 from producers.bulk.items import ANNOTATION_HEAD, END_OF_KEY, EPOCH, RANK, TIMESTAMP, parts_of
-from streams.accumulo.rfile_cells import Run, encode_cells, joined
+from streams.accumulo.rfile_cells import Run, encode_cells, run_of_cells, run_of_strips
 from streams.cells import Cell
 from streams.formats.entries import Refusal
 from streams.grouping import groups
@@ -25,15 +25,17 @@ class Annotations:
         self._on_conflict = on_conflict
 
     def runs(self, batches: Batches) -> Iterator[Run]:
-        identity = first = first_place = b""
+        identity = first = first_place = last_qualifier = b""
         for batch in batches:
             kept, cells = [], 0
             for key, rest in _split(batch):
-                _, count, size = ANNOTATION_HEAD.unpack_from(rest)
-                start = ANNOTATION_HEAD.size + size
-                place, data = rest[ANNOTATION_HEAD.size : start], rest[start:]
+                _, count, place_size, qualifier_size = ANNOTATION_HEAD.unpack_from(rest)
+                place_end = ANNOTATION_HEAD.size + place_size
+                start = place_end + qualifier_size
+                place, data = rest[ANNOTATION_HEAD.size : place_end], rest[start:]
                 if key != identity:
                     identity, first, first_place = key, data, place
+                    last_qualifier = rest[place_end:start]
                     kept.append(data)
                     cells += count
                 elif data == first:
@@ -42,7 +44,7 @@ class Annotations:
                     self._on_conflict(_conflict(identity, place, first_place))
             if kept:
                 self.kept += len(kept)
-                yield joined(kept, cells)
+                yield run_of_strips(kept, cells, last_qualifier)
 
 
 def best(batches: Batches) -> Iterator[dict[bytes, bytes]]:
@@ -60,8 +62,8 @@ def best(batches: Batches) -> Iterator[dict[bytes, bytes]]:
 
 
 def run_of(found: dict[bytes, bytes]) -> Run:
-    """Of a dict that `best` gave."""
-    return joined([rest[RANK.size :] for rest in found.values()], len(found))
+    """The cells in one of `best`'s dicts."""
+    return run_of_cells([rest[RANK.size :] for rest in found.values()])
 
 
 def index_runs(batches: Batches) -> Iterator[Run]:
@@ -69,7 +71,7 @@ def index_runs(batches: Batches) -> Iterator[Run]:
     by_key = groupby(chain.from_iterable(map(_split, batches)), itemgetter(0))
     cells = (_index_cell(parts_of(key), entries) for key, entries in by_key)
     for group in groups(cells, _size, _INDEX_BYTES_IN_A_RUN, _INDEX_CELLS_IN_A_RUN):
-        yield joined(encode_cells(group), len(group))
+        yield run_of_cells(encode_cells(group))
 
 
 def _index_cell(key: list[bytes], entries: Iterable[list[bytes]]) -> Cell:

@@ -1,6 +1,6 @@
 """Sorts more strings of bytes than fit in memory: sorted piles on a local disk, and their merge.
 
-Everything goes a list at a time, so that no Python runs for a single item.
+Everything goes a list at a time, which spares running Python for each item.
 """
 
 import marshal
@@ -32,7 +32,7 @@ def pile_of(batches: Iterable[list[bytes]], folder: Path) -> Pile:
     path, largest = folder / uuid.uuid4().hex, 0
     try:
         with path.open("wb") as file:
-            for chunk in pieces(batches, _CHUNK_BYTES):
+            for chunk in cut_up(batches, _CHUNK_BYTES):
                 data = marshal.dumps(chunk, _MARSHAL_VERSION)
                 file.writelines((len(data).to_bytes(8), data))
                 largest = max(largest, len(data))
@@ -48,7 +48,7 @@ def merged(piles: Sequence[Pile], folder: Path) -> Iterator[list[bytes]]:
     return _merge(piles)
 
 
-def pieces(batches: Iterable[list[bytes]], size: int) -> Iterator[list[bytes]]:
+def cut_up(batches: Iterable[list[bytes]], size: int) -> Iterator[list[bytes]]:
     """The same items, at most `size` bytes of them at a time, or a larger one alone."""
     for batch in batches:
         offsets, start = list(accumulate(map(len, batch), initial=0)), 0

@@ -15,7 +15,7 @@ from producers.bulk import items, layout, settling
 from producers.bulk.collecting import Collector
 from producers.bulk.crew import Say
 from producers.bulk.layout import Role
-from producers.bulk.sorting import Pile, merged, pieces
+from producers.bulk.sorting import Pile, cut_up, merged
 from producers.ingest.options import IngestOptions
 from producers.ingest.pipeline import Pipeline
 from streams.accumulo.rfile import RFileWriter
@@ -94,7 +94,7 @@ class WriteTable:
 
     def __call__(self, say: Say) -> Written:
         try:
-            return self._settle(pieces(merged(self.piles, self.piles_folder), _RUN_BYTES), say)
+            return self._settle(cut_up(merged(self.piles, self.piles_folder), _RUN_BYTES), say)
         except OSError as error:
             raise Unavailable(f"Cannot write in {self.job_folder}: {error.strerror}.") from None
 

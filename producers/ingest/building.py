@@ -9,6 +9,7 @@ from producers.ingest.drafts import Draft
 from producers.ingest.options import IngestOptions
 from producers.ingest.results import Ingested
 from producers.ingest.text.annotating import Findings, Target, annotations_of, find
+from producers.ingest.text.annotators import log_fields, page_spans
 from producers.ingest.text_field import text_of
 from streams.errors import BadInput
 from streams.formats.entries import Refusal
@@ -42,6 +43,11 @@ class Builder:
         self._annotators = assembly.annotators(kind, options)
         self.text_field = (options.text_field or "").upper()
         self._own_fields = [(_field_name(k), v) for k, v in options.metadata.items()]
+
+    @property
+    def suits_batches(self) -> bool:
+        """Of another annotator nobody knows how long it takes, or how much it finds."""
+        return all(named.annotator in (log_fields, page_spans) for named in self._annotators)
 
     def build(self, drafts: Sequence[Draft | Refusal]) -> list[Ingested | Refusal]:
         batch = [draft if isinstance(draft, Refusal) else _Work(draft) for draft in drafts]

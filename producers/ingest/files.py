@@ -48,7 +48,7 @@ def opened(
 
 
 def is_regular(path: Path | str) -> bool:
-    """Not a pipe."""
+    """Whether it is a file on a disk, which never keeps its reader waiting as a pipe can."""
     return str(path) != STDIN and Path(path).is_file()
 
 

@@ -83,7 +83,7 @@ class Pipeline:
         start: int = 0,
         step: int = 1,
     ) -> Iterator[list[Ingested | Refusal]]:
-        """`read` of every `step`th record."""
+        """Like `read`, but in lists, and only every `step`th record from the one at `start`."""
         if follow_until is not None:
             if not isinstance(self._reader, LogReader):
                 raise Misconfigured(f"Only logs can be followed, not {mention(self._kind.name)}.")
@@ -92,7 +92,8 @@ class Pipeline:
             return self._built(drafts, 1)
         inputs = self.files(paths)
         # A record from a pipe must not wait for the next.
-        most = BATCH_RECORDS if all(map(files.is_regular, inputs)) else 1
+        is_steady = all(map(files.is_regular, inputs))
+        most = BATCH_RECORDS if is_steady and self._builder.suits_batches else 1
         if self._reader is not None:
             return self._built(_drafts(self._reader, inputs, on_bytes), most, start, step)
         entries = islice(entries_in(inputs, self._options.timezone, on_bytes), start, None, step)

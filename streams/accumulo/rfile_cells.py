@@ -71,10 +71,20 @@ def encode_strip(strip: Strip) -> bytes:
     return b"".join(parts)
 
 
-def joined(pieces: Sequence[bytes], cells: int) -> Run:
-    """Of one piece or more, which are in order, and hold that many cells."""
-    first, last = next(_decoded(pieces[0])), decode_block(pieces[-1])[-1]
-    return Run(first[:5], last[:5], cells, b"".join(pieces))
+def run_of_cells(pieces: Sequence[bytes]) -> Run:
+    """One or more from `encode_cells`, in order."""
+    return Run(_first_key(pieces[0]), _first_key(pieces[-1]), len(pieces), b"".join(pieces))
+
+
+def run_of_strips(pieces: Sequence[bytes], cells: int, last_qualifier: bytes) -> Run:
+    """One or more from `encode_strip`, in order. Finding the other two would read every cell."""
+    row, family, _, visibility, timestamp = _first_key(pieces[-1])
+    last = row, family, last_qualifier, visibility, timestamp
+    return Run(_first_key(pieces[0]), last, cells, b"".join(pieces))
+
+
+def _first_key(piece: bytes) -> Stamped:
+    return next(_decoded(piece))[:5]
 
 
 def decode_block(data: bytes) -> list[Cell]:

@@ -5,7 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streams.accumulo.rfile import RFile, RFileWriter
-from streams.accumulo.rfile_cells import decode_block, encode_cells, encode_strip, joined
+from streams.accumulo.rfile_cells import (
+    decode_block,
+    encode_cells,
+    encode_strip,
+    run_of_cells,
+    run_of_strips,
+)
 from streams.cells import Cell, Strip
 from streams.errors import BadInput
 
@@ -26,8 +32,7 @@ SAMPLE = [Cell(b"r%02d" % n, b"f", b"q", b"A", n, b"v" * n) for n in range(12)]
 def written(cells, per_run=2, block_bytes=60):
     writer = RFileWriter(file := io.BytesIO(), block_bytes)
     for start in range(0, len(cells), per_run):
-        pieces = encode_cells(cells[start : start + per_run])
-        writer.add(joined(pieces, len(pieces)))
+        writer.add(run_of_cells(encode_cells(cells[start : start + per_run])))
     writer.finish()
     return file.getvalue()
 
@@ -51,7 +56,8 @@ def test_cells_read_back_however_they_fall_into_runs_and_blocks(cells, per_run, 
 @given(st.dictionaries(parts, parts, min_size=1), parts, timestamps)
 def test_a_strip_reads_back_as_its_sorted_cells(columns, rest, timestamp):
     cells = sorted(Cell(rest, rest, q, rest, timestamp, value) for q, value in columns.items())
-    run = joined([encode_strip(Strip(rest, rest, rest, timestamp, columns))], len(cells))
+    piece = encode_strip(Strip(rest, rest, rest, timestamp, columns))
+    run = run_of_strips([piece], len(cells), max(columns))
     assert (decode_block(run.data), run.first, run.last) == (cells, cells[0][:5], cells[-1][:5])
 
 

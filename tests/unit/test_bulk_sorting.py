@@ -52,7 +52,7 @@ def test_piles_merge_in_order_however_many_they_are(lists, at_once, chunk_bytes)
 @settings(max_examples=100)
 @given(cells_with(st.binary(max_size=2)), batch_bytes)
 def test_of_equal_keys_the_newest_stays_and_of_those_the_last(cells, size):
-    batches = sorting.pieces([sorted(items.of_cells(cells, range(len(cells))))], size)
+    batches = sorting.cut_up([sorted(items.of_cells(cells, range(len(cells))))], size)
     newest = {cell[:4]: cell for cell in sorted(cells, key=lambda cell: cell.timestamp)}
     assert cells_of(map(settling.run_of, settling.best(batches))) == sorted(newest.values())
 
@@ -60,7 +60,7 @@ def test_of_equal_keys_the_newest_stays_and_of_those_the_last(cells, size):
 @settings(max_examples=30)
 @given(cells_with(st.binary(max_size=2)), batch_bytes)
 def test_of_a_sources_copies_the_first_stays(cells, size):
-    batches = sorting.pieces([sorted(map(items.of_source, cells, count()))], size)
+    batches = sorting.cut_up([sorted(map(items.of_source, cells, count()))], size)
     first = {cell[:4]: cell for cell in reversed(cells)}
     assert cells_of(map(settling.run_of, settling.best(batches))) == sorted(first.values())
 
@@ -68,7 +68,7 @@ def test_of_a_sources_copies_the_first_stays(cells, size):
 @settings(max_examples=60)
 @given(cells_with(uid_lists.map(UidList.SerializeToString)), batch_bytes)
 def test_index_entries_combine_as_in_live_ingest(cells, size):
-    batches = sorting.pieces([sorted(items.of_index_entries(cells))], size)
+    batches = sorting.cut_up([sorted(items.of_index_entries(cells))], size)
     assert cells_of(settling.index_runs(batches)) == sorted(combined(cells))
 
 

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
 
 import pytest
 
@@ -14,28 +15,39 @@ def log_of(numbers, text=""):
     return "".join(f"2025-10-01 09:30:00 INFO {number} {text}\n" for number in numbers)
 
 
-def picky(record):
-    text = record["content"]["text"]
-    if "7" in text:
-        raise ValueError("a seven")
-    if "8" not in text:
-        record["annotations"]["level"] = text[-4:]
-    return record
-
-
 def test_a_record_that_fails_keeps_its_place_and_costs_no_other(tmp_path, monkeypatch):
-    log = write(tmp_path / "a.log", log_of(range(150)))
-    batched = list(pipeline(annotators=["log", picky]).read([log]))
+    lines = (f"2025-10-01 09:30:00 {'WARN' if n % 7 else '-'} {n}\n" for n in range(150))
+    log = write(tmp_path / "a.log", "".join(lines))
+    # A level is no number, so only records without one get through the last step.
+    strict = pipeline(properties={"log.LEVEL.data.field.type.class": "NumberType"})
+    assert list(map(len, strict.batches([log]))) == [64, 64, 22]
+    batched = list(strict.read([log]))
     assert [item.where for item in batched] == [f"{log}:{line}" for line in range(1, 151)]
-    assert [isinstance(item, Refusal) for item in batched] == ["7" in str(n) for n in range(150)]
+    assert [isinstance(item, Refusal) for item in batched] == [n % 7 > 0 for n in range(150)]
 
     monkeypatch.setattr(pipelines, "BATCH_RECORDS", 1)
-    singly = list(pipeline(annotators=["log", picky]).read([log]))
-    assert list(map(content, batched)) == list(map(content, singly))
+    assert batched == list(strict.read([log]))
 
 
-def content(item):
-    return item if isinstance(item, Refusal) else (item.document, item.cells, item.annotations)
+def test_a_users_annotator_is_never_run_ahead(tmp_path):
+    seen = []
+
+    def noting(record):
+        seen.append(record)
+        return record
+
+    next(pipeline(annotators=["log", noting]).read([write(tmp_path / "a.log", log_of(range(9)))]))
+    assert len(seen) == 1
+
+
+def test_an_enums_member_is_indexed_as_its_text(tmp_path):
+    def levelling(record):
+        level = Enum("Level", {"BAD": "ERROR"}, type=str).BAD
+        record["annotations"]["level"] = {"start": 0, "end": 4, "text": level}
+        return record
+
+    [item] = pipeline(annotators=[levelling]).read([write(tmp_path / "a.log", log_of([1]))])
+    assert b"LEVEL\0ERROR" in [cell.qualifier for cell in item.cells.shard]
 
 
 def test_records_before_an_error_are_not_lost(tmp_path):

@@ -159,9 +159,10 @@ def _findings(named: NamedAnnotator, findings: Mapping[Any, Any], text: str) -> 
                 boundary.boundaryType = ALL if span is None else TEXT_CHAR
                 if span is not None:
                     boundary.start, boundary.end = span
-            extension = segment.values.add(value=value, score=score).extension
-            extension[FIELD] = name
-            values.append((extension[FIELD], value))
+            added = segment.values.add(value=value, score=score)
+            (extension := added.extension)[FIELD] = name
+            # Read back, as plain text: the annotator's own may be an enum, which prints otherwise.
+            values.append((extension[FIELD], added.value))
         except (TypeError, ValueError, LookupError, AttributeError, OverflowError):
             raise BadInput(
                 f"its finding {mention(str(name))} is {quote(repr(finding))}. Give text, or a dict "
