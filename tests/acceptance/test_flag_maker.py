@@ -25,16 +25,17 @@ from tests.support.waiting import eventually
 # Notes each record that it sees, and holds a job for as long as the file `hold` exists.
 WITNESS = """
 import os, time
-from producers.ingest import pipeline
+from producers.ingest.building import Builder
 
-def build(self, draft, real=pipeline.Pipeline._build):
+def build(self, drafts, real=Builder.build):
+    [draft] = drafts
     with open("seen", "a") as file:
         print(os.getpid(), draft.text.split()[-1], file=file)
     while os.path.exists("hold"):
         time.sleep(0.01)
-    return real(self, draft)
+    return real(self, drafts)
 
-pipeline.Pipeline._build = build
+Builder.build = build
 """
 
 
