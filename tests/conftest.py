@@ -4,6 +4,7 @@ A test that stops or kills a server starts one of its own, in `tmp_path`.
 """
 
 import gc
+import signal
 import sys
 import uuid
 from pathlib import Path
@@ -28,6 +29,9 @@ settings.load_profile("repeatable")
 
 # As the command line does. By default, Python searches for cycles after every 700 new objects.
 gc.set_threshold(20_000)
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Files that take long go first, so that no process is left working alone at the end.
 LONGEST = (
