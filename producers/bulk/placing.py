@@ -16,7 +16,7 @@ from producers.bulk.jobs import Job
 from producers.bulk.layout import Manifest, Marker
 from producers.bulk.owners import local_scratch, scratch, sweep
 from producers.filesystems import locate
-from producers.ingest.files import is_regular
+from streams.formats.reading import is_regular
 from streams.settings.kinds import MIB
 
 _STAMP = "%Y%m%d%H%M%S"

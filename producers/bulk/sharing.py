@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from producers.bulk.tasks import Part
-from producers.ingest.files import is_regular
+from streams.formats.reading import is_regular
 from streams.settings.kinds import MIB
 
 SMALLEST_SHARE = MIB

@@ -47,11 +47,6 @@ def opened(
         yield name, file if on_bytes is None else _Watched(file, on_bytes)
 
 
-def is_regular(path: Path | str) -> bool:
-    """Whether it is a file on a disk, which never keeps its reader waiting as a pipe can."""
-    return str(path) != STDIN and Path(path).is_file()
-
-
 def stored_name(name: str) -> str:
     """Without its folder, so that moving a file changes no cell."""
     return Path(name).name.encode(errors="backslashreplace").decode()

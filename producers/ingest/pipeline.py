@@ -22,7 +22,7 @@ from producers.ingest.results import Ingested
 from producers.ingest.text_field import noting_absence
 from streams.errors import Misconfigured
 from streams.formats.entries import Entry, Refusal
-from streams.formats.reading import annotation_files
+from streams.formats.reading import annotation_files, is_regular
 from streams.model.invalidation import Document
 from streams.model.quoting import mention
 from streams.settings.ingest import IngestSettings
@@ -92,7 +92,7 @@ class Pipeline:
             return self._built(drafts, 1)
         inputs = self.files(paths)
         # A record from a pipe must not wait for the next.
-        is_steady = all(map(files.is_regular, inputs))
+        is_steady = all(map(is_regular, inputs))
         most = BATCH_RECORDS if is_steady and self._builder.suits_batches else 1
         if self._reader is not None:
             return self._built(_drafts(self._reader, inputs, on_bytes), most, start, step)

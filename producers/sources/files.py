@@ -16,7 +16,7 @@ from zoneinfo import ZoneInfo
 from producers.sending import GROUP_BYTES
 from producers.sources.protocol import Lot, Parcel, Position
 from streams.formats.entries import Entry, Refusal
-from streams.formats.reading import STDIN, read_file
+from streams.formats.reading import is_regular, read_file
 from streams.threaded import groups_from_thread
 
 
@@ -100,7 +100,7 @@ def _survey(files: Sequence[Path | str]) -> tuple[list[int], list[str]]:
     sizes, fingerprints, running = [], [], blake2b(digest_size=16)
     with suppress(OSError):
         for path in map(Path, files):
-            if str(path) == STDIN or not path.is_file():
+            if not is_regular(path):
                 break
             about = path.stat()
             # The change time, since a copy can keep the size and the modification time.

@@ -49,6 +49,11 @@ def read_file(
             yield from JsonFile(name, Chunks(file, on_bytes), timezone)
 
 
+def is_regular(path: Path | str) -> bool:
+    """Whether it is a file on a disk, which never keeps its reader waiting as a pipe can."""
+    return str(path) != STDIN and Path(path).is_file()
+
+
 def annotation_files(paths: Iterable[Path | str]) -> list[Path | str]:
     """The files that these paths name, in their order, with each folder's files sorted.
 
