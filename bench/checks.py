@@ -37,8 +37,8 @@ def all_stored(harness: Harness, region: LocalRegion, sent: range, *, indexed: b
 def all_marked(harness: Harness, region: LocalRegion, count: int) -> None:
     """A writer goes on without Redis, so only the marks show that it was in use."""
     with redis.Redis.from_url(harness.stack.redis.url) as client:
-        buckets = set(client.scan_iter(f"{region.settings.redis.prefix}:mark:*:*:*", count=10_000))
-        marks = sum(cast(int, client.hlen(bucket)) for bucket in buckets)
+        sets = set(client.scan_iter(f"{region.settings.redis.prefix}:mark:*:*:*", count=10_000))
+        marks = sum(cast(int, client.scard(own)) for own in sets)
     expect("Marks", marks, count)
 
 

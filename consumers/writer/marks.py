@@ -4,8 +4,8 @@ A duplicate with a mark is not announced again. It is still looked up in the sto
 been restored from a backup since. The scope names the tables, so marks are ignored after the tables
 are recreated.
 
-A Redis key takes about 100 bytes besides its name, so `marks.lua` keeps a few dozen marks in each.
-A mark is kept whole and has its own expiry, so losing any key can only make marks be missed.
+`marks.lua` keeps them in a few large sets, each of which expires as a whole. So a mark lasts for
+`mark_ttl`, or up to a quarter longer. Losing any key can only make marks be missed.
 """
 
 from collections.abc import Sequence
@@ -16,10 +16,11 @@ from annostream.streams.codec.decoder import Arrival
 from annostream.streams.redis.connection import OptionalRedis
 from annostream.streams.settings.schema import RedisSettings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LUA = Path(__file__).with_suffix(".lua").read_bytes()
 # Redis serves nobody else while a script runs.
 _CALL_MARKS = 2000
+_MEMBER = slice(2, None)
 
 
 def marks_of(arrivals: Sequence[Arrival]) -> list[bytes]:
@@ -44,7 +45,8 @@ class Marks:
 
     async def finished(self, scope: str, marks: Sequence[bytes]) -> set[bytes]:
         """Those of the marks that are set."""
-        return set(await self._run("find", scope, marks))
+        members = set(await self._run("find", scope, marks))
+        return {mark for mark in marks if mark[_MEMBER] in members} if members else set()
 
     async def finish(self, scope: str, marks: Sequence[bytes]) -> None:
         await self._run("set", scope, marks)
@@ -55,7 +57,6 @@ class Marks:
         command = ("EVAL", _LUA, 1, key, operation, self._settings.mark_ttl)
         found: list[bytes] = []
         for start in range(0, len(marks), _CALL_MARKS):
-            some = marks[start : start + _CALL_MARKS]
-            places = await self._redis.call(*command, b"".join(some))
-            found += [some[place] for place in places or ()]
+            some = b"".join(marks[start : start + _CALL_MARKS])
+            found += await self._redis.call(*command, some) or ()
         return found

@@ -114,6 +114,12 @@ class RedisServer:
     def _scan(self, cursor, match, pattern, *count):
         return [b"0", [key for key in self._values if fnmatchcase(key, pattern)]]
 
+    def _sadd(self, key, *members):
+        return self._hset(key, *(part for member in members for part in (member, b"")))
+
+    def _smismember(self, key, *members):
+        return [int(member in self._values.get(key, ())) for member in members]
+
     def _hget(self, key, field):
         return self._values.get(key, {}).get(field)
 

@@ -98,7 +98,7 @@ async def test_a_mark_counts_in_its_own_scope(site):
     assert await site.marks.finished("new tables", [mark(b"\0one")]) == set()
 
 
-async def test_marks_are_found_after_their_buckets_have_split(site):
+async def test_marks_are_found_in_every_set(site):
     marks = [random.Random(number).randbytes(16) for number in range(600)]
     site.redis.on_failure = lambda: pytest.fail("A call failed.")
     await site.marks.finish("tables", marks[:500])

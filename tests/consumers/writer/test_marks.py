@@ -1,4 +1,4 @@
-"""Marks take little room in a real Redis, and keep their promises as their table changes size."""
+"""Marks take little room in a real Redis, and expire on time."""
 
 import random
 
@@ -23,7 +23,7 @@ class Site:
         self._dice, self._monkeypatch, self._lua = random.Random(1), monkeypatch, marks_module._LUA
 
     def at(self, second):
-        lua = self._lua.replace(b"redis.call('TIME')[1]", b"%d" % (1_700_000_000 + second))
+        lua = self._lua.replace(b"redis.call('TIME')", b"{%d, 0}" % (1_700_000_000 + second))
         self._monkeypatch.setattr(marks_module, "_LUA", lua)
 
     def new(self, count):
@@ -49,33 +49,25 @@ async def site(any_redis, monkeypatch):
     await site.connection.close()
 
 
-async def test_every_mark_is_found_and_no_other_in_under_40_bytes_each(site):
+async def test_every_mark_is_found_and_no_other_in_under_60_bytes_each(site):
     every = []
-    for count in (100, 900, 4000, 15_000):
+    for count in (20_000, 7000, 9000, 15_000):
         every += await site.set(count)
-        assert site.bytes() / len(every) < 40
+        assert await site.found(every) == set(every)
+        assert site.bytes() / len(every) < 60
     near = [mark[:-1] + bytes([mark[-1] ^ 1]) for mark in every[:1000]]
     assert await site.found(near + every + site.new(1000)) == set(every)
-    assert all(0 < site.redis.ttl(key) <= TTL for key in site.redis.scan_iter())
 
 
-async def test_under_a_steady_load_each_mark_expires_on_time_and_gives_up_its_room(site):
-    batches = []
-    for step in range(40):
-        site.at(step * (TTL // 10 + 1))
-        batches.append(await site.set(300))
-        live = {mark for batch in batches[-10:] for mark in batch}
-        assert await site.found([mark for batch in batches[-12:] for mark in batch]) == live
-        assert site.bytes() / len(live) < 50
-
-
-async def test_the_table_shrinks_after_a_burst(site):
-    site.at(0)
-    await site.set(10_000)
-    site.at(TTL + 1)
-    later = [mark for _ in range(400) for mark in await site.set(1)]
-    assert await site.found(later) == set(later)
-    assert site.bytes() / len(later) < 60
+@pytest.mark.parametrize("second", [0, 1, TTL // 4 - 1, TTL // 4])
+async def test_a_mark_and_its_key_last_for_the_ttl_or_up_to_a_quarter_longer(site, second):
+    site.at(second)
+    marks = await site.set(100)
+    assert all(TTL - 60 <= site.redis.ttl(key) <= 1.25 * TTL for key in site.redis.scan_iter())
+    site.at(second + TTL)
+    assert await site.found(marks) == set(marks)
+    site.at(second + TTL + TTL // 4)
+    assert await site.found(marks) == set()
 
 
 async def test_a_mark_that_is_set_again_lasts_from_then(site):
@@ -83,15 +75,14 @@ async def test_a_mark_that_is_set_again_lasts_from_then(site):
     first, second = await site.set(2)
     site.at(TTL)
     await site.marks.finish("tables", [second])
-    site.at(TTL + 1)
+    site.at(2 * TTL)
     assert await site.found([first, second]) == {second}
 
 
-async def test_the_loss_of_the_count_of_buckets_only_loses_marks(site):
-    await site.set(2000)
-    site.redis.delete(min(site.redis.scan_iter(), key=len))
-    later = await site.set(3000)
-    assert await site.found(later + site.new(1000)) == set(later)
+async def test_a_whole_call_of_marks_may_fall_in_one_set(site):
+    marks = [b"\0" + mark[1:] for mark in site.new(5000)]
+    await site.marks.finish("tables", marks)
+    assert await site.found(marks) == set(marks)
 
 
 async def test_a_full_redis_takes_no_more_marks_and_still_finds_those_it_has(site):
