@@ -10,7 +10,7 @@ quiet region the age limit alone drops nothing, and `close_segment` fills the se
 import asyncio
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, cast
 
@@ -85,7 +85,7 @@ class Journal:
 
     async def at(self, offset: int) -> JournalMessage:
         """The message at an offset up to `end`, or the oldest, if that one was dropped."""
-        return await self._look(offset, _Subscription.next)
+        return await self._look(offset, _Subscription.next, prefetch=1)
 
     async def read(self, start: int, end: int) -> AsyncGenerator[JournalMessage, None]:
         """The messages from `start`, ending with the first whose offset is at least `end`."""
@@ -107,37 +107,41 @@ class Journal:
         self,
         start: str | int | datetime,
         find: Callable[["_Subscription"], Awaitable[JournalMessage]],
+        prefetch: int = _PREFETCH,
     ) -> JournalMessage:
         async def attempt() -> JournalMessage:
-            async with self._subscribed(start) as subscription:
+            async with self._subscribed(start, prefetch) as subscription:
                 return await find(subscription)
 
         return await on_any_node(self._settings, attempt)
 
     async def _read_once(self, start: int, end: int) -> AsyncGenerator[JournalMessage, None]:
-        async with self._subscribed(start) as subscription:
+        async with self._subscribed(start, _PREFETCH) as subscription:
             while (message := await subscription.next()).offset < end:
                 yield message
             yield message
 
     @asynccontextmanager
-    async def _subscribed(self, start: str | int | datetime) -> AsyncIterator["_Subscription"]:
+    async def _subscribed(
+        self, start: str | int | datetime, prefetch: int
+    ) -> AsyncIterator["_Subscription"]:
         journal = self._settings.journal
         async with bare_connection(self._settings, "journal reader") as connection:
             async with broker_call(for_short_calls(self._settings)):
                 channel = await connection.channel()
                 subscription = _Subscription(self._settings, channel)
-                await channel.basic_qos(prefetch_count=_PREFETCH)
+                await channel.basic_qos(prefetch_count=prefetch)
                 try:
                     await channel.basic_consume(
-                        journal, subscription.inbox.put, arguments={_OFFSET: start}
+                        journal, subscription.receive, arguments={_OFFSET: start}
                     )
                 except ChannelPreconditionFailed as refusal:
                     # Only the text tells this from an argument that a plain queue does not take.
                     if "replica" not in str(refusal):
                         raise
                     raise _no_replica(self._settings) from None
-            yield subscription
+            with closing(subscription):
+                yield subscription
 
 
 def _no_replica(settings: BrokerSettings) -> Unavailable:
@@ -150,11 +154,20 @@ def _no_replica(settings: BrokerSettings) -> Unavailable:
 
 class _Subscription:
     def __init__(self, settings: BrokerSettings, channel: AbstractChannel) -> None:
-        self.inbox: asyncio.Queue[DeliveredMessage | None] = asyncio.Queue()
+        self._inbox: asyncio.Queue[DeliveredMessage | None] = asyncio.Queue()
+        self._is_closed = False
         self._settings = settings
         self._channel = channel
         channel.closing.add_done_callback(self._on_close)
-        channel.on_consumer_cancel_callbacks.add(lambda _: self.inbox.put_nowait(None))
+        channel.on_consumer_cancel_callbacks.add(lambda _: self._inbox.put_nowait(None))
+
+    async def receive(self, message: DeliveredMessage) -> None:
+        if not self._is_closed:
+            self._inbox.put_nowait(message)
+
+    def close(self) -> None:
+        """A closed connection is a cycle, which Python may not collect for thousands of batches."""
+        self._is_closed, self._inbox = True, asyncio.Queue()
 
     async def own_bookmark(self) -> JournalMessage:
         own = await self._add_bookmark()
@@ -180,11 +193,11 @@ class _Subscription:
         return message_id
 
     async def next(self) -> JournalMessage:
-        if self.inbox.empty():
+        if self._inbox.empty():
             async with broker_call(self._settings):
-                delivered = await self.inbox.get()
+                delivered = await self._inbox.get()
         else:
-            delivered = self.inbox.get_nowait()
+            delivered = self._inbox.get_nowait()
         if delivered is None:
             journal = self._settings.journal
             raise Unavailable(f"{describe(self._settings)} stopped delivering {journal}.")
@@ -198,7 +211,7 @@ class _Subscription:
                 await self._channel.basic_ack(tag, multiple=True)
         return JournalMessage(cast(int, offset), delivered.body, about.timestamp, about.message_id)
 
-    def _on_close(self, closing: asyncio.Future[Any]) -> None:
-        if not closing.cancelled():
-            closing.exception()  # Read, so that asyncio does not report it as overlooked.
-        self.inbox.put_nowait(None)
+    def _on_close(self, end: asyncio.Future[Any]) -> None:
+        if not end.cancelled():
+            end.exception()  # Read, so that asyncio does not report it as overlooked.
+        self._inbox.put_nowait(None)
