@@ -25,7 +25,7 @@ from annostream.streams.accumulo.tablets import KeySpan
 from annostream.streams.accumulo.write import ConditionalWrite, Sessions, Write
 from annostream.streams.cells import Cell, ConditionalMutation, Key, Mutation, Range, Verdict
 from annostream.streams.patterns import Pattern
-from annostream.streams.support.concurrency import chain_ahead
+from annostream.streams.support.concurrency import chain_ahead, read_ahead
 
 _TABLETS_AT_ONCE = 4
 _BATCHES_AHEAD = 3
@@ -85,7 +85,7 @@ class Client:
     ) -> AsyncGenerator[list[Cell], None]:
         """Sorted cells in batches. The timeout is for each batch, not for the whole."""
         cursor = Cursor(self._cluster, self._locator, KeySpan.of(span), auths)
-        return self._batches(Operation(self._cluster, "read", table, auths), cursor)
+        return read_ahead(self._batches(Operation(self._cluster, "read", table, auths), cursor))
 
     def search(
         self, table: str, span: Range, auths: Collection[str], pattern: Pattern

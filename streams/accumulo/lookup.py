@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Sequence
 from functools import partial
+from operator import attrgetter
 
 from annostream.streams.accumulo import encoding, rpc, thrift
 from annostream.streams.accumulo.cluster import Cluster
@@ -57,7 +58,8 @@ class Lookup:
             await self._scan(self._left[0])
         else:
             await self._operation.run(self._attempt)
-            self._cells.sort()
+            # Tablets come in any order, but each row's cells come sorted, also across attempts.
+            self._cells.sort(key=attrgetter("row"))
         return self._cells
 
     async def _scan(self, span: KeySpan) -> None:

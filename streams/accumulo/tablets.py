@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 from annostream.streams.accumulo import thrift
@@ -45,7 +46,7 @@ class KeySpan(NamedTuple):
 def merged(spans: Iterable[KeySpan]) -> list[KeySpan]:
     """The same keys, in sorted spans that do not overlap."""
     result: list[KeySpan] = []
-    for span in sorted((span for span in spans if not span.empty), key=lambda span: span.start):
+    for span in sorted((span for span in spans if not span.empty), key=attrgetter("start")):
         if not result or ((stop := result[-1].stop) is not None and stop < span.start):
             result.append(span)
         elif stop is not None and (span.stop is None or span.stop > stop):
@@ -80,7 +81,7 @@ class Tablet(NamedTuple):
 
     def divide(self, span: KeySpan) -> tuple[KeySpan, KeySpan | None]:
         """Of a span that starts in this tablet, the part within it and the part beyond."""
-        if self.end is not None:
+        if self.end is not None and (span.stop is None or span.stop[0] > self.end):
             border = row_start(self.end + b"\0")
             if span.stop is None or span.stop > border:
                 return KeySpan(span.start, border), KeySpan(border, span.stop)

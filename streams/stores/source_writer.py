@@ -50,7 +50,8 @@ async def write_mutations(store: Store, table: str, mutations: Sequence[Mutation
 
 async def write_cells(store: Store, table: str, cells: Iterable[Cell]) -> Unwritten:
     """Write each cell as a mutation of its own, without reading it back."""
-    refused = await write_mutations(store, table, [Mutation(cell.row, [cell]) for cell in cells])
+    mutations = [tuple.__new__(Mutation, (cell.row, [cell])) for cell in cells]
+    refused = await write_mutations(store, table, mutations)
     return Unwritten({cell[:4] for cell in refused}, set())
 
 
@@ -100,9 +101,9 @@ async def write_sources(
 
 def _by_row(cells: Iterable[Cell]) -> dict[bytes, _Row]:
     rows: dict[bytes, _Row] = defaultdict(dict)
-    for cell in cells:
+    for key, cell in newest(cells).items():
         if cell.family in layout.SOURCE_FAMILIES:
-            rows[cell.row][cell[:4]] = cell
+            rows[cell.row][key] = cell
     return rows
 
 

@@ -68,6 +68,23 @@ async def chain_ahead(
         await sources.aclose()
 
 
+async def read_ahead(source: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+    """Asks for each item while the caller works on the last. A caller of one item asks for one."""
+
+    async def rest() -> AsyncGenerator[AsyncGenerator[T, None], None]:
+        yield source
+
+    async with aclosing(source):
+        async for first in source:
+            yield first
+            break
+        else:
+            return
+        async with aclosing(chain_ahead(rest(), width=1, depth=1)) as items:
+            async for item in items:
+                yield item
+
+
 async def iterate_in_thread(
     items: Iterable[T], size_of: Callable[[T], int], max_size: int, max_count: int
 ) -> AsyncGenerator[list[T], None]:

@@ -1,12 +1,14 @@
 """The client against a real Accumulo: logins, administration, splits and lost replies."""
 
 import asyncio
+import time
 import uuid
 from contextlib import aclosing
 
 import pytest
 
-from annostream.streams.accumulo import Client, Permission
+from annostream.streams.accumulo import Client, Permission, operation
+from annostream.streams.accumulo import connection as connection_module
 from annostream.streams.accumulo.connection import Connection
 from annostream.streams.accumulo.rpc import Lost, RefusalKind, Refused
 from annostream.streams.cells import Cell, ConditionalMutation, Mutation, Range, Verdict
@@ -205,6 +207,28 @@ async def test_a_split_in_mid_scan_neither_skips_nor_repeats(client, admin, tabl
         await admin.tables.add_splits(table, [row(10), row(2000)])
         seen += [cell async for batch in batches for cell in batch]
     assert seen == cells(range(3000))
+
+
+@pytest.mark.parametrize("pattern", [None, Pattern([Clause(family="f")])], ids=["scan", "search"])
+async def test_a_reader_may_block_for_longer_than_the_timeout(client, table, monkeypatch, pattern):
+    await client.write(table, plain(cells(range(1000))))
+    read = Connection._read_frame
+    asked = []
+
+    async def read_late(connection):
+        asked.append(connection)
+        if len(asked) == 3:
+            # As if the reader had blocked the loop for an hour while this call was under way.
+            for module in (connection_module, operation):
+                monkeypatch.setattr(module, "monotonic", lambda: time.monotonic() + 3600)
+            raise TimeoutError
+        return await read(connection)
+
+    monkeypatch.setattr(Connection, "_read_frame", read_late)
+    how = (table, Range(), ())
+    batches = client.search(*how, pattern) if pattern else client.scan(*how)
+    assert [cell async for batch in batches for cell in batch] == cells(range(1000))
+    assert len(asked) > 3
 
 
 @pytest.mark.parametrize("fault", ["split", "lost reply"])

@@ -1,6 +1,7 @@
 """Concurrent calls, and cutting streams into bounded groups."""
 
 import asyncio
+from contextlib import aclosing
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from annostream.streams.support.concurrency import (
     gather_or_cancel,
     groups,
     iterate_in_thread,
+    read_ahead,
 )
 
 
@@ -92,3 +94,24 @@ async def test_sources_run_ahead_within_bounds_and_an_error_comes_in_its_turn():
         await take_all()
     assert taken == [("a", 3)] * 10 + [("b", 3)]
     assert set(closed) == set(made) <= set("abcd")
+
+
+async def test_reading_ahead_begins_with_the_second_item_and_ends_with_its_reader():
+    events = []
+
+    async def source():
+        try:
+            for number in range(100):
+                events.append(number)
+                yield number
+        finally:
+            events.append("closed")
+
+    async with aclosing(read_ahead(source())) as items:
+        assert await anext(items) == 0
+        await asyncio.sleep(0)
+        assert events == [0]
+        assert await anext(items) == 1
+        assert 2 in events
+    assert events[-1] == "closed"
+    assert len(events) <= 5
