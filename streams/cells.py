@@ -7,6 +7,7 @@ with one key, a store keeps the newest.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 
@@ -19,6 +20,10 @@ class Cell(NamedTuple):
     visibility: bytes
     timestamp: int
     value: bytes
+
+
+new_cell = partial(tuple.__new__, Cell)
+"""From a tuple, at half the cost of calling Cell, whose constructor is written in Python."""
 
 
 def size_of(cells: Iterable[Cell]) -> int:
@@ -38,19 +43,15 @@ class CellGroup(NamedTuple):
 
     def cells(self) -> list[Cell]:
         row, family, visibility, timestamp, values = self
-        # Half the cost of calling Cell, whose constructor is written in Python.
-        new = tuple.__new__
         return [
-            new(Cell, (row, family, qualifier, visibility, timestamp, value))
+            new_cell((row, family, qualifier, visibility, timestamp, value))
             for qualifier, value in values.items()
         ]
 
     def first(self) -> Cell:
         row, family, visibility, timestamp, values = self
         qualifier = next(iter(values))
-        return tuple.__new__(
-            Cell, (row, family, qualifier, visibility, timestamp, values[qualifier])
-        )
+        return new_cell((row, family, qualifier, visibility, timestamp, values[qualifier]))
 
 
 class CellGroups:
@@ -131,5 +132,6 @@ class Range(NamedTuple):
     @classmethod
     def of_qualifiers(cls, row: bytes, family: bytes, *parts: bytes) -> "Range":
         """The qualifiers of a family whose leading NUL-separated parts are these."""
-        prefix = b"\0".join(parts)
-        return cls(Key(row, family, prefix + b"\0"), Key(row, family, prefix + b"\1"))
+        prefix, new = b"\0".join(parts), tuple.__new__
+        start, stop = (row, family, prefix + b"\0"), (row, family, prefix + b"\1")
+        return new(cls, (new(Key, start), new(Key, stop)))

@@ -14,13 +14,8 @@ from annostream.streams.cells import Range
 from annostream.streams.model import layout, tombstone_layout
 from annostream.streams.model.copies import RECLASSIFIED, RECLASSIFIED_FROM
 from annostream.streams.model.identity import Address, Identity
-from annostream.streams.model.tombstones import (
-    DERIVED_FROM,
-    Parent,
-    Tombstone,
-    address_of,
-    identity_of,
-)
+from annostream.streams.model.metadata import DERIVED_FROM
+from annostream.streams.model.tombstones import Parent, Tombstone, address_of, identity_of
 from annostream.streams.model.validation import UPDATES, VISIBILITY
 from annostream.streams.proto.annotation_pb2 import Annotation
 from annostream.streams.settings.schema import TableSettings

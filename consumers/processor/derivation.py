@@ -10,8 +10,9 @@ from functools import cached_property
 from annostream.streams.errors import InvalidAnnotation
 from annostream.streams.formats.protojson import from_dict
 from annostream.streams.model.copies import RECLASSIFIED
+from annostream.streams.model.metadata import DERIVED_FROM
 from annostream.streams.model.record import Record, prepare_parts
-from annostream.streams.model.tombstones import DERIVED_FROM, derived_from
+from annostream.streams.model.tombstones import derived_from
 from annostream.streams.model.validation import CREATED_DATE, VISIBILITY
 from annostream.streams.model.visibility import strictest
 from annostream.streams.proto.annotation_pb2 import Annotation

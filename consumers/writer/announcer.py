@@ -182,7 +182,9 @@ class Announcer:
 
 def _document(arrival: Arrival) -> Document:
     record = arrival.record
-    return Document(record.document_id, arrival.envelope.id_type, *record.identity[:3])
+    shard, data_type, uid, _, _ = record.identity
+    fields = record.document_id, arrival.envelope.id_type, shard, data_type, uid
+    return tuple.__new__(Document, fields)
 
 
 def _add_ids(
@@ -198,7 +200,7 @@ def _add_ids(
 
 
 def _characters(entry: _Entry) -> int:
-    return sum(map(len, entry[0])) + len(entry[1]) + _DOCUMENT_FRAMING
+    return len("".join(entry[0])) + len(entry[1]) + _DOCUMENT_FRAMING
 
 
 def _to_park(refusals: Iterable[Rejected]) -> Iterator[tuple[list[Rejected], _BodyOf]]:

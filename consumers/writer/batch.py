@@ -22,7 +22,7 @@ from annostream.streams.telemetry.logs import log
 from annostream.streams.telemetry.tracing import Hop
 from annostream.streams.worker.pipeline import InFlight
 
-COMMITS_AT_ONCE = 3
+COMMITS_AT_ONCE = 4
 # While a batch waits for the last to commit, it prepares what has come this often.
 _GATHER_SECONDS = 0.01
 _REDRIVEN = REDRIVEN_HEADER.encode()
@@ -40,6 +40,8 @@ class Batch:
     suspect: Suspect | None = None
     """Set if its only message is suspected of crashing writers."""
     deliveries: list[Delivery] = field(default_factory=list)
+    size: int = 0
+    """The bytes of their bodies."""
     earlier: int = 0
     """How many batches came before it. It is announced and acknowledged after them."""
     awaited: int = 0
@@ -83,8 +85,8 @@ class Batcher:
         identities = {arrival.record.identity for arrival in batch.arrivals}
         rivals = (own.number for own in self._ahead if not identities.isdisjoint(own.identities))
         batch.earlier, batch.awaited = earlier, max(rivals, default=0)
-        size, limits = sum(len(one.body) for one in batch.deliveries), self._limits
-        fullness = max(size / limits.batch_bytes, len(batch.arrivals) / limits.batch_annotations)
+        count, limits = len(batch.arrivals), self._limits
+        fullness = max(batch.size / limits.batch_bytes, count / limits.batch_annotations)
         self._ahead.append(_Ahead(earlier + 1, identities, fullness))
         return batch
 
@@ -120,7 +122,7 @@ class Batcher:
         decoder = Decoder(self._settings.region, self._settings.tables.source_family)
         delivery: Delivery | None = first
         batch = Batch(decoder.arrivals, decoder.refusals, first)
-        size, waited = 0, False
+        waited = False
         while delivery is not None:
             if delivery.redelivered:
                 name = self._poison.name(delivery.body)
@@ -130,10 +132,10 @@ class Batcher:
                 batch.noted.append(name)
             batch.last = delivery
             batch.deliveries.append(delivery)
-            size += len(delivery.body)
-            came_before = delivery.redelivered or _REDRIVEN in delivery.header
+            batch.size += len(delivery.body)
+            came_before = delivery.redelivered or delivery.header.find(_REDRIVEN) >= 0
             decoder.take(delivery.body, delivery.federated, came_before)
-            if decoder.taken >= most_annotations or size >= self._limits.batch_bytes:
+            if decoder.taken >= most_annotations or batch.size >= self._limits.batch_bytes:
                 break
             if decoder.is_behind:
                 await _catch_up(decoder)

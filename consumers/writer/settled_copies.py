@@ -27,13 +27,10 @@ from annostream.streams.stores.protocol import Store
 from annostream.streams.stores.tombstones import Tombstones
 
 _LOCK_WAIT_SECONDS = 5
-_REVISION = REVISION.encode()
 
 
 def has_settlement(arrivals: Iterable[Arrival]) -> bool:
-    """The search of the bytes spares decoding nearly every annotation."""
-    records = (arrival.record for arrival in arrivals if _REVISION in arrival.record.data)
-    return any(REVISION in record.annotation.metadata for record in records)
+    return any(REVISION in a.record.annotation.metadata for a in arrivals if a.record.has_links)
 
 
 async def clear_settled(settings: Settings, store: Store) -> int:

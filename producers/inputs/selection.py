@@ -149,7 +149,7 @@ class Selection:
         if (fitted := with_fitting_source(entry.annotation)) is entry.annotation:
             return entry
         self.sources_left_out += 1
-        return replace(entry, annotation=fitted, size=None)
+        return replace(entry, annotation=fitted, size=None, data=b"")
 
 
 def _as_published(item: Entry | Refusal, stamp: Stamp) -> list[Entry | Refusal]:

@@ -314,7 +314,7 @@ async def _first_of(call: Awaitable[None], task: asyncio.Task[Any]) -> None:
 def _serialized(batch: InputBatch) -> tuple[tuple[_Places, Position | None], list[bytes]]:
     items = [item for _, own in batch.parts for item in own]
     places = [item if isinstance(item, Refusal) else item.where for item in items]
-    given = [item.annotation.SerializeToString() for item in items if isinstance(item, Entry)]
+    given = [e.data or e.annotation.SerializeToString() for e in items if isinstance(e, Entry)]
     return (places, batch.position), given
 
 

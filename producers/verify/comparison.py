@@ -15,7 +15,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from annostream.streams.cells import Cell, CellGroup, Range
-from annostream.streams.codec.records import compiled_record
+from annostream.streams.codec.records import PackedValues, compiled_record
 from annostream.streams.model import layout
 from annostream.streams.model.arrivals import Fate, Held, judge, with_own_id
 from annostream.streams.model.identity import Identity
@@ -28,7 +28,7 @@ from annostream.streams.proto.annotation_pb2 import Annotation
 from annostream.streams.proto.views_pb2 import SegmentBytes
 from annostream.streams.settings.schema import TableSettings
 from annostream.streams.stores.conflicts import settled
-from annostream.streams.stores.dependents import Dependents, may_have_parents
+from annostream.streams.stores.dependents import Dependents
 from annostream.streams.stores.identities import analytic_hashes, sourceless_identities
 from annostream.streams.stores.protocol import Store
 from annostream.streams.stores.reader import Reader
@@ -58,19 +58,19 @@ class Outline(NamedTuple):
     cells: CellGroup | Sequence[Cell]
     """Their timestamp does not count: it repeats the created_date in one of them."""
     source: SourceKey | None
+    cell_count: int
 
     @property
     def key(self) -> Hashable:
         cells = self.cells
-        return layout.annotation_key(cells.first() if isinstance(cells, CellGroup) else cells[0])
-
-    @property
-    def cell_count(self) -> int:
-        return len(self.cells.values if isinstance(self.cells, CellGroup) else self.cells)
+        row, family = cells[:2] if isinstance(cells, CellGroup) else cells[0][:2]
+        return row, family, self.identity.annotation_id.encode()
 
     def is_in(self, stored: list[Cell]) -> bool:
         """`stored` are the sorted cells under its identity."""
         cells = self.cells
+        if isinstance(cells, CellGroup) and isinstance(cells.values, PackedValues):
+            return cells.values.are_in(stored, cells.visibility)
         if isinstance(cells, CellGroup):
             return dict(map(_QUALIFIER_AND_VALUE, stored)) == cells.values and list(
                 map(_VISIBILITY_OF, stored)
@@ -91,7 +91,8 @@ def outline(annotation: Annotation, read_from: Sequence[Cell] = ()) -> Outline |
         annotation.annotationId,
     )
     cells = read_from or _cells(annotation, identity)
-    return Outline(identity, cells, source) if cells and identity.annotation_id else None
+    count = len(read_from) or len(annotation.segments) + len(annotation.metadata) + 2
+    return Outline(identity, cells, source, count) if cells and identity.annotation_id else None
 
 
 def _cells(annotation: Annotation, identity: Identity) -> CellGroup | None:
@@ -173,7 +174,7 @@ class Comparer:
         copies = await self._copies(tables, [record.identity for record in records], self._look_up)
         absent = await self._absent_sources({_key(r.source_cell) for r in records if r.source_cell})
         heads = await self._heads.of([record.identity for record in records], self._auths)
-        parents = [parents_of(r.annotation) if may_have_parents(r.data) else () for r in records]
+        parents = [parents_of(r.annotation) if r.has_links else () for r in records]
         gone = await self._dependents.retracted(set(chain(*parents)), self._auths)
         found, rivals, contested = [], {}, {}
         for index, (record, is_local) in enumerate(zip(records, began_here, strict=True)):
@@ -259,7 +260,7 @@ class Comparer:
 
     async def _look_up(self, table: str, identities: Sequence[Identity]) -> list[Cell]:
         # Each once and in order, so that no two lookups read the same cells, or the same blocks.
-        spans = sorted(set(map(layout.annotation_span, identities)))
+        spans = list(map(layout.annotation_span, sorted(set(identities))))
         size = len(spans) // _LOOKUPS_AT_ONCE + 1
         shares = [spans[at : at + size] for at in range(0, len(spans), size)]
         found = await gather_or_cancel(*(self._store.lookup(table, s, self._auths) for s in shares))

@@ -128,9 +128,11 @@ def conditional_mutation(conditional: ConditionalMutation, number: int) -> bytes
     """A TConditionalMutation. Its verdict comes back under `number`."""
     field = _NEXT_BINARY
     row, cells, absent, present, deleted = conditional
-    if core.compiled and isinstance(cells, CellGroups) and not deleted:
+    if core.compiled:
+        groups, plain = (cells.groups, ()) if isinstance(cells, CellGroups) else ((), cells)
+        changes = (groups, plain, deleted)
         encode = core.compiled.conditional_mutation
-        if whole := encode(row, cells.groups, absent, present, number, _LARGE_VALUE):
+        if whole := encode(row, changes, absent, present, number, _LARGE_VALUE):
             return whole
     parts = [b"\x19", thrift.list_header(thrift.STRUCT, len(absent) + len(present))]
     for _, family, qualifier, visibility, _, _ in absent:

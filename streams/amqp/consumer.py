@@ -267,7 +267,8 @@ class AmqpConsumer:
         if session != self._session:
             return
         for tag, redelivered, header, body in deliveries:
-            delivery = Delivery(body, session, tag, header, redelivered or _RENEWED in header)
+            fields = body, session, tag, header, redelivered or header.find(_RENEWED) >= 0
+            delivery = tuple.__new__(Delivery, fields)
             # What follows it waits too, since an acknowledgement covers all before it.
             if self._held_back or (redelivered and _is_due(delivery)):
                 self._held_back.append(delivery)
@@ -318,7 +319,7 @@ class AmqpConsumer:
 
     def _free(self, size: int) -> None:
         self._inbox_bytes -= size
-        if self._inbox_bytes < self._prefetch_bytes:
+        if self._inbox_bytes < self._prefetch_bytes <= self._inbox_bytes + size:
             self._has_room.set()
 
 

@@ -33,7 +33,8 @@ class Delivery(NamedTuple):
     @property
     def federated(self) -> bool:
         """The broker's federation plugin brought it."""
-        if _FEDERATION not in self.header:
+        # Not `in`, which first tries to take the bytes for a number, and costs five times as much.
+        if self.header.find(_FEDERATION) < 0:
             return False
         properties = self._properties()
         return properties is None or FEDERATION_HEADER in (properties.headers or ())

@@ -61,7 +61,7 @@ class Request(NamedTuple):
 
 def request_of(delivery: Delivery) -> Request | None:
     """None for what federation brought, since its publisher asked another region."""
-    if _ASKS not in delivery.header or delivery.federated:
+    if delivery.header.find(_ASKS) < 0 or delivery.federated:
         return None
     address, token = delivery.reply_to or "", delivery.text_header(RECEIPT_HEADER) or ""
     # Any other address would have the writer publish to a queue of the sender's choice.

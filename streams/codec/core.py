@@ -34,8 +34,17 @@ class Core(Protocol):
     def assemble(self, cells: Sequence[Cell], visibility_key: str) -> bytes | None:
         """The serialized annotation that the sorted cells of one id hold."""
 
+    def digest(self, cells: Sequence[Cell]) -> bytes | None:
+        """See `model/identity.py`."""
+
+    def are_packed(self, cells: Sequence[Cell], visibility: bytes, packed: bytes) -> bool:
+        """Whether the sorted cells of one id have this visibility, and just these values."""
+
     def unpack(self, packed: bytes) -> dict[bytes, bytes]:
         """What a `PackedValues` holds."""
+
+    def repeated(self, field: int, rows: Sequence[tuple[str, ...]]) -> bytes | None:
+        """A repeated protobuf field, of messages whose fields from 1 on are a row's texts."""
 
     def mutation(
         self, row: bytes, cells: Sequence[Cell], deleted: bool, large_value: int
@@ -45,13 +54,13 @@ class Core(Protocol):
     def conditional_mutation(
         self,
         row: bytes,
-        groups: Sequence[CellGroup],
+        changes: tuple[Sequence[CellGroup], Sequence[Cell], Sequence[Cell]],
         absent: Sequence[Cell],
         present: Sequence[Cell],
         number: int,
         large_value: int,
     ) -> bytes | None:
-        """A TConditionalMutation, likewise."""
+        """A TConditionalMutation, likewise. `changes` are groups, cells and deleted cells."""
 
     def read_cells(
         self, data: bytes, start: int, cell: type[Cell]

@@ -1,9 +1,11 @@
 """Turns message bodies into arrivals (decoded, validated and hashed) and rejections."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from annostream.streams.codec import core
 from annostream.streams.codec.batches import prepare_many
@@ -26,8 +28,7 @@ _STRIDE = 8
 _COMPILED_STRIDE = 128
 
 
-@dataclass(slots=True)
-class Arrival:
+class Arrival(Struct, gc=False):
     """One valid annotation, as one message brought it."""
 
     record: Record

@@ -1,6 +1,6 @@
 """Has the compiled core make records, and gives it the limits and the rules that stay in Python."""
 
-from collections.abc import Callable, ItemsView, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Protocol, TypeVar
@@ -13,6 +13,7 @@ from annostream.streams.errors import InvalidAnnotation
 from annostream.streams.model import limits
 from annostream.streams.model.identity import Identity
 from annostream.streams.model.layout import SOURCE_FAMILIES
+from annostream.streams.model.metadata import LINKS
 from annostream.streams.model.record import LONGEST_UNCHECKED, Record, source_cell_of
 from annostream.streams.model.validation import (
     CREATED_DATE,
@@ -24,8 +25,6 @@ from annostream.streams.proto.annotation_pb2 import Annotation, AnnotationSource
 
 K = TypeVar("K", str, bytes)
 V = TypeVar("V")
-
-_LARGEST_REMEMBERED, _MOST_REMEMBERED = 4096, 256
 
 
 class Preparer(Protocol):
@@ -51,6 +50,11 @@ class PackedValues(Mapping[bytes, bytes]):
             assert core.compiled is not None
             self._unpacked = core.compiled.unpack(self.packed)
         return self._unpacked
+
+    def are_in(self, stored: Sequence[Cell], visibility: bytes) -> bool:
+        """Whether the sorted cells of one id hold just these values, under that visibility."""
+        assert core.compiled is not None
+        return core.compiled.are_packed(stored, visibility, self.packed)
 
     def __getitem__(self, qualifier: bytes) -> bytes:
         return self._all()[qualifier]
@@ -91,9 +95,14 @@ def _preparer(make: Callable[..., Preparer], keep_ids: bool, source_family: byte
         prefix_last=probe.index(b"a") == probe.index(b"ab"),
         visibility_key=VISIBILITY,
         date_key=CREATED_DATE,
-        visibility=_Answers(lambda text: visibility_of({VISIBILITY: text})).__getitem__,
-        timestamp=_Answers(epoch_millis).__getitem__,
-        source_cell=_Answers(partial(_source_cell, keep_ids, source_family)).__getitem__,
+        link_keys=LINKS,
+        # The core remembers the recent answers of these five.
+        visibility=partial(_answer, lambda text: visibility_of({VISIBILITY: text})),
+        timestamp=partial(_answer, epoch_millis),
+        source_cell=partial(_answer, partial(_source_cell, keep_ids, source_family)),
+        # So records share their shards and types, which makes them quicker to hash and compare.
+        shared_text=str,
+        shared_bytes=bytes,
         record=Record,
         packed_values=PackedValues,
         identity=Identity,
@@ -103,22 +112,12 @@ def _preparer(make: Callable[..., Preparer], keep_ids: bool, source_family: byte
     return make(rules, keep_ids)
 
 
-class _Answers(dict[K, V | None]):
-    """A rule's recent answers, which the core gets without running Python. None is a refusal."""
-
-    def __init__(self, rule: Callable[[K], V | None]) -> None:
-        self._rule: Callable[[K], V | None] = rule
-
-    def __missing__(self, question: K) -> V | None:
-        try:
-            answer = self._rule(question)
-        except (InvalidAnnotation, DecodeError):
-            return None
-        if len(question) <= _LARGEST_REMEMBERED:
-            if len(self) >= _MOST_REMEMBERED:
-                self.clear()
-            self[question] = answer
-        return answer
+def _answer(rule: Callable[[K], V], question: K) -> V | None:
+    """None is a refusal."""
+    try:
+        return rule(question)
+    except (InvalidAnnotation, DecodeError):
+        return None
 
 
 def _source_cell(keep_ids: bool, family: bytes, data: bytes) -> Cell | None:

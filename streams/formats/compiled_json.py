@@ -30,12 +30,11 @@ def line_of(data: bytes) -> bytes | None:
     return _json(core.compiled.Json).line_of(data) if core.compiled else None
 
 
-def annotation_in(line: str) -> Annotation | None:
-    """What `from_dict` gives for a line that is spelled as protobuf spells it, or else None."""
-    if core.compiled is None:
-        return None
-    data = _json(core.compiled.Json).parse(line.encode(errors="surrogatepass"))
-    return own if data and is_tidy(own := Annotation.FromString(data)) else None
+def annotation_in(line: str) -> tuple[Annotation | None, bytes]:
+    """What `from_dict` gives, and its bytes, if the line is spelled as protobuf spells it."""
+    text = line.encode(errors="surrogatepass")
+    data = _json(core.compiled.Json).parse(text) if core.compiled else None
+    return (own, data) if data and is_tidy(own := Annotation.FromString(data)) else (None, b"")
 
 
 @cache

@@ -60,7 +60,8 @@ def decode_record(data: bytes | None, place: str, number: int) -> Entry | Refusa
         return Refusal(locate(place, number), "the record is not a protobuf Annotation.")
     if not (annotation.shard or annotation.ListFields()):
         return Refusal(locate(place, number), "the record has none of an annotation's fields.")
-    return Entry(annotation, locate(place, number, annotation.documentId), size=len(data or b""))
+    where = locate(place, number, annotation.documentId)
+    return Entry(annotation, where, size=len(data or b""), data=data or b"")
 
 
 def _next_frame(file: InputFile) -> tuple[bytes, int] | None:

@@ -10,7 +10,8 @@ from annostream.streams.support.text import mention
 EMPTY = "the file is empty. Check the program that wrote it."
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, which would make it four times as slow to create.
+@dataclass(slots=True)
 class Entry:
     """An annotation as a file has it: parsed, but not yet validated or hashed."""
 
@@ -22,6 +23,8 @@ class Entry:
     """What it took in the file, if that is known. Measuring an annotation serializes it."""
     superseded: bool | None = field(default=None, compare=False, repr=False)
     """Whether `latest` would hide it. Known only if a store was asked."""
+    data: bytes = field(default=b"", compare=False, repr=False)
+    """The bytes that it was parsed from, if any. They do not follow a change to it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -169,7 +169,8 @@ class JsonFile(JsonScanner[Entry]):
         line = self._cursor.rest_of_line(_LONGEST_PLAIN_LINE)
         if not line.endswith("}"):
             return None
-        if (annotation := annotation_in(line)) is None:
+        annotation, data = annotation_in(line)
+        if annotation is None:
             if (arguments := plain_arguments(line)) is None:
                 return None
             try:
@@ -179,7 +180,8 @@ class JsonFile(JsonScanner[Entry]):
         place = self._place()
         self._cursor.next_line(len(line))
         self._count += 1
-        return Entry(annotation, locate(place, self._count, annotation.documentId), size=len(line))
+        where = locate(place, self._count, annotation.documentId)
+        return Entry(annotation, where, size=len(line), data=data)
 
     def _step(self, token: str) -> Entry | Refusal | None:
         if token == "{" and len(self._open) < MAX_NESTING and self._at_wrapper():

@@ -7,13 +7,13 @@ from annostream.streams.model.events import Document
 from annostream.streams.model.hashes import rehash_source
 from annostream.streams.model.metadata import (
     ANALYTIC,
+    DERIVED_FROM,
     FORMER_ANALYTIC,
     PART,
     REVISION,
     REVISION_OF,
 )
 from annostream.streams.model.record import prepare_parts
-from annostream.streams.model.tombstones import DERIVED_FROM
 from annostream.streams.model.validation import CREATED_DATE, UPDATES, VISIBILITY
 from annostream.streams.proto.annotation_pb2 import Annotation, AnnotationSource, Segment
 

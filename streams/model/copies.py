@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from annostream.streams.errors import InvalidAnnotation
 from annostream.streams.model.identity import Address
-from annostream.streams.model.metadata import target_of
+from annostream.streams.model.metadata import DERIVED_FROM, target_of
 from annostream.streams.model.record import Record, prepare_parts
 from annostream.streams.model.tombstones import (
-    DERIVED_FROM,
     Parent,
     Replacement,
     address_of,

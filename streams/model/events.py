@@ -5,7 +5,7 @@ and writers each compute the same id for such an arrival. The writer lists that 
 invalidation once it has handled the arrival, and the node then drops its copy.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import zip_longest
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from annostream.streams.codec import core
 from annostream.streams.model.envelope import Envelope
 from annostream.streams.model.record import Record
 from annostream.streams.proto import invalidation_pb2 as wire
@@ -78,7 +79,7 @@ class Invalidation:
     announced_at: int = 0
     """Milliseconds since the epoch, by the sender's clock."""
 
-    def encode(self, handled: Iterable[bytes] = (), *, erases: bool = False) -> bytes:
+    def encode(self, handled: Sequence[bytes] = (), *, erases: bool = False) -> bytes:
         """`handled` has the ids of arrivals, joined, for each of the documents in turn."""
         event = wire.Invalidation(
             version=FORMAT_VERSION,
@@ -87,6 +88,9 @@ class Invalidation:
             announced_at=self.announced_at,
             erases=erases,
         )
+        compiled = None if erases or any(handled) else core.compiled
+        if listed := compiled and compiled.repeated(event.DOCUMENTS_FIELD_NUMBER, self.documents):
+            return event.SerializeToString() + listed
         add = event.documents.add
         for (name, id_type, shard, data_type, uid), ids in zip_longest(self.documents, handled):
             add(

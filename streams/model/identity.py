@@ -1,12 +1,13 @@
 """What tells annotations apart: an identity says which one, a digest what it holds."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import chain
 from typing import Any, NamedTuple
 
 from annostream.streams.cells import Cell
+from annostream.streams.codec import core
 
 _TIMESTAMPS = slice(Cell._fields.index("timestamp"), None, len(Cell._fields))
 
@@ -38,11 +39,13 @@ class Identity(NamedTuple):
     annotation_id: str
 
 
-def digest(cells: Iterable[Cell]) -> bytes:
+def digest(cells: Sequence[Cell]) -> bytes:
     """128 bits over cells, in whatever order they come.
 
     Timestamps are left out: the created_date that they repeat is in a cell of its own.
     """
+    if core.compiled and (computed := core.compiled.digest(cells)):
+        return computed
     parts: list[Any] = list(chain.from_iterable(sorted(cells)))
     del parts[_TIMESTAMPS]
     lengths = struct.pack(f"<{len(parts) + 1}I", len(parts), *map(len, parts))

@@ -32,6 +32,7 @@ SOURCE_FAMILIES = (b"d", b"data")
 # How every family of `tombstone_layout` begins, in any version.
 TOMBSTONE_FAMILIES = b"\0retraction\0"
 _VISIBILITY_OF = attrgetter("visibility")
+_USUAL_CELLS = 32
 
 
 class Damaged(NamedTuple):
@@ -122,7 +123,9 @@ def by_annotation(cells: list[Cell]) -> list[tuple[Hashable, list[Cell]]]:
     while start < len(cells):
         row, family, qualifier, _, _, _ = cells[start]
         own_id = qualifier.partition(b"\0")[0]
-        end = bisect_left(cells, (row, family, own_id + b"\1"), start + 1)
+        beyond, near = (row, family, own_id + b"\1"), min(start + _USUAL_CELLS, len(cells))
+        if (end := bisect_left(cells, beyond, start + 1, near)) == near:
+            end = bisect_left(cells, beyond, near)
         if not family.startswith(TOMBSTONE_FAMILIES):
             found.append(((row, family, own_id), cells[start:end]))
         start = end

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TypeAlias
+
+from msgspec import Struct
 
 from annostream.streams.cells import Cell, CellGroup
 from annostream.streams.errors import InvalidAnnotation
@@ -21,7 +22,7 @@ from annostream.streams.model.limits import (
     check_split,
     checked_repetition,
 )
-from annostream.streams.model.metadata import PART
+from annostream.streams.model.metadata import LINKS, PART
 from annostream.streams.model.validation import (
     CREATED_DATE,
     UPDATES,
@@ -55,8 +56,7 @@ class HashCollision(InvalidAnnotation):
     """
 
 
-@dataclass(slots=True)
-class Record:
+class Record(Struct, dict=True):
     """A valid annotation and its stored form.
 
     Storing a new one needs neither the parsed annotation nor the digest, so both wait for a need.
@@ -70,10 +70,10 @@ class Record:
     source_cell: Cell | None
     data: bytes
     """The annotation, serialized."""
-    repeated_bytes: int = 0
+    repeated_bytes: int
     """What its cells take in a mutation, beyond `size`."""
-    _annotation: Annotation | None = field(default=None, compare=False)
-    _digest: bytes | None = field(default=None, compare=False)
+    has_links: bool
+    """Its metadata has one of `LINKS`. This spares parsing nearly every annotation."""
 
     @property
     def annotation_id(self) -> str:
@@ -87,17 +87,13 @@ class Record:
     def size(self) -> int:
         return len(self.data)
 
-    @property
+    @cached_property
     def annotation(self) -> Annotation:
-        if self._annotation is None:
-            self._annotation = Annotation.FromString(self.data)
-        return self._annotation
+        return Annotation.FromString(self.data)
 
-    @property
+    @cached_property
     def digest(self) -> bytes:
-        if self._digest is None:
-            self._digest = digest(self.cells)
-        return self._digest
+        return digest(self.cells)
 
 
 def prepare(
@@ -173,9 +169,8 @@ def as_stored(annotation: Annotation, timestamp: int, source_family: bytes) -> R
     source_cell = None
     with suppress(InvalidAnnotation):
         source_cell, _ = _prepare_source(own, True, source_family)
-    return Record(
-        identity, own.documentId, group, condition, source_cell, _serialized(own), repeated
-    )
+    data, links = _serialized(own), not metadata.keys().isdisjoint(LINKS)
+    return Record(identity, own.documentId, group, condition, source_cell, data, repeated, links)
 
 
 def prepare_split(annotation: Annotation, keep_ids: bool, family: bytes) -> list[Record]:
@@ -272,9 +267,8 @@ def prepare_measured(
     if len(data) > LONGEST_UNCHECKED:
         longest = cell_group.first()._replace(qualifier=max(cell_group.values, key=len))
         check_key_sizes([longest, *filter(None, [source_cell])])
-    return Record(
-        identity, document_id, cell_group, cell_group.first(), source_cell, data, repeated
-    )
+    condition, links = cell_group.first(), not metadata.keys().isdisjoint(LINKS)
+    return Record(identity, document_id, cell_group, condition, source_cell, data, repeated, links)
 
 
 def _serialized(annotation: Annotation) -> bytes:

@@ -18,13 +18,12 @@ from annostream.streams.errors import BadInput, InvalidAnnotation
 from annostream.streams.model import layout
 from annostream.streams.model.envelope import Envelope
 from annostream.streams.model.identity import Address, Identity, digest
+from annostream.streams.model.metadata import DERIVED_FROM
 from annostream.streams.model.record import prepare
 from annostream.streams.model.validation import UPDATES, VISIBILITY
 from annostream.streams.model.visibility import satisfies
 from annostream.streams.proto.annotation_pb2 import Annotation
 
-DERIVED_FROM = "derivedFrom"
-"""Metadata that names the annotations from which this one was computed."""
 MAX_NOTE_CHARACTERS = 1000
 """For each of a retraction's id, who and why, since every tombstone repeats them."""
 

@@ -126,7 +126,8 @@ class RedisSettings(CredentialSettings):
     prefix: str = "annostream"
     """The prefix of every Redis key."""
     mark_ttl: PositiveInt = 3600
-    """Seconds after storing an annotation during which writers do not announce its duplicates."""
+    """Seconds after storing an annotation during which writers do not announce its duplicates.
+    It can be up to a quarter longer."""
     timeout: PositiveFloat = 2
     """Seconds to wait for Redis before going on without it."""
 
@@ -251,8 +252,8 @@ class WriterSettings(Section):
     """The writer commits a batch once it has this many bytes of messages."""
     batch_wait: Annotated[float, Field(ge=0)] = 0.002
     """Seconds that the writer waits for more messages before it commits a partial batch."""
-    prefetch: Annotated[int, Field(ge=1, le=65535)] = 8000
-    """The most unacknowledged messages that a writer holds. It is fastest with room for four
+    prefetch: Annotated[int, Field(ge=1, le=65535)] = 10000
+    """The most unacknowledged messages that a writer holds. It is fastest with room for five
     batches.
     """
     prefetch_bytes: PositiveInt = 32 * MIB

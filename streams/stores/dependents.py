@@ -14,8 +14,8 @@ from dataclasses import replace
 from annostream.streams.cells import Cell, Range
 from annostream.streams.model import layout, tombstone_layout
 from annostream.streams.model.identity import Address, Identity
+from annostream.streams.model.metadata import DERIVED_FROM
 from annostream.streams.model.tombstones import (
-    DERIVED_FROM,
     Parent,
     Tombstone,
     address_of,
@@ -34,11 +34,6 @@ from annostream.streams.support.concurrency import groups
 
 DOCUMENTS_AT_ONCE = 200
 _UPDATES, _DERIVED_FROM = UPDATES.encode(), DERIVED_FROM.encode()
-
-
-def may_have_parents(data: bytes) -> bool:
-    """Of a serialized annotation or a qualifier. It spares parsing nearly all of them."""
-    return _UPDATES in data or _DERIVED_FROM in data
 
 
 def deciding(parents: frozenset[Parent]) -> list[Parent]:
@@ -140,7 +135,9 @@ class Dependents:
 
 
 def _any_has_parents(cells: Sequence[Cell]) -> bool:
-    return may_have_parents(b"".join([cell.qualifier for cell in cells]))
+    """It may err towards True. It spares parsing nearly every annotation."""
+    qualifiers = b"".join([cell.qualifier for cell in cells])
+    return _UPDATES in qualifiers or _DERIVED_FROM in qualifiers
 
 
 def _names_any(dependent: Tombstone, ids: Collection[object]) -> bool:

@@ -29,6 +29,7 @@ from annostream.streams.support.concurrency import halves
 
 # Each rejection halves a mutation or settles a part of it, so this many means no progress.
 _MAX_ROUNDS = 64
+_FAMILY = attrgetter("condition_cell.family")
 
 
 async def read_cells(
@@ -115,14 +116,14 @@ class ConditionalWriter:
         """
         seen = [record.identity for record in records] if self._expects_duplicates else []
         found = await read_cells(self._store, self._table, seen, auths)
-        absent = [record for record in records if record.identity not in found]
+        absent = [r for r in records if r.identity not in found] if found else records
         if marked := self.heads.marked:
             places = ((r.condition_cell.row, r.condition_cell.visibility) for r in absent)
             await self._snapshots.prepare(Counter(filter(marked.__contains__, places)), auths)
         result = await self._write(absent, auths, heads)
         result.found.update(found)
         shards = {identity.shard for identity in result.found}
-        beside_duplicates = sum(record.identity.shard in shards for record in records)
+        beside_duplicates = sum(r.identity.shard in shards for r in records) if shards else 0
         self._expects_duplicates = 2 * beside_duplicates > len(records)
         return result
 
@@ -131,10 +132,10 @@ class ConditionalWriter:
     ) -> PutResult:
         store, table, result = self._store, self._table, PutResult()
         rows: dict[bytes, list[Record]] = defaultdict(list)
-        # In key order, each insertion finds its path through the server's map in the CPU's cache.
-        for record in sorted(records, key=attrgetter("condition_cell")):
+        for record in records:
             rows[record.condition_cell.row].append(record)
-        pending: list[Sequence[Record]] = list(rows.values())
+        # In key order, each insertion finds its path through the server's map in the CPU's cache.
+        pending: list[Sequence[Record]] = [sorted(rows[row], key=_FAMILY) for row in sorted(rows)]
         for round_number in range(_MAX_ROUNDS):
             if not pending:
                 return result
@@ -145,7 +146,7 @@ class ConditionalWriter:
             judged: dict[Verdict, list[Sequence[Record]]] = defaultdict(list)
             for group, verdict in zip(pending, verdicts, strict=True):
                 judged[verdict].append(group)
-            result.written.extend(r.identity for group in judged[Verdict.ACCEPTED] for r in group)
+            result.written += [r.identity for group in judged[Verdict.ACCEPTED] for r in group]
             result.oversized.update(g[0].identity for g in judged[Verdict.OVERSIZED] if len(g) == 1)
             refused = judged[Verdict.VIOLATED] + judged[Verdict.OVERSIZED]
             pending = [half for group in refused if len(group) > 1 for half in halves(group)]

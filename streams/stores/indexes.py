@@ -12,7 +12,7 @@ past 20 uids they hold only a count.
 from collections.abc import Collection, Iterable
 from contextlib import aclosing, suppress
 
-from annostream.streams.cells import Cell, Key, Range
+from annostream.streams.cells import Cell, Key, Range, new_cell
 from annostream.streams.documents import normalizers
 from annostream.streams.documents.shard_layout import field_index_span, listed_uids
 from annostream.streams.errors import BadInput
@@ -30,17 +30,15 @@ _VERSION = b"v1"
 
 
 def index_cell(record: Record, id_type: str) -> Cell:
-    cell = record.condition_cell
-    return entry_cell(
-        record.document_id, id_type, record.identity[:3], cell.visibility, cell.timestamp
-    )
+    _, _, _, visibility, timestamp, _ = record.condition_cell
+    return entry_cell(record.document_id, id_type, record.identity[:3], visibility, timestamp)
 
 
 def entry_cell(
     document_id: str, id_type: str, address: Iterable[str], visibility: bytes, timestamp: int
 ) -> Cell:
     family, qualifier = _VERSION + b"\0" + id_type.encode(), "\0".join(address).encode()
-    return Cell(document_id.encode(), family, qualifier, visibility, timestamp, b"")
+    return new_cell((document_id.encode(), family, qualifier, visibility, timestamp, b""))
 
 
 async def id_types_of(

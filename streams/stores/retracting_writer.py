@@ -31,7 +31,6 @@ from annostream.streams.model.visibility import implies, satisfies
 from annostream.streams.proto.annotation_pb2 import Annotation
 from annostream.streams.settings.schema import Settings
 from annostream.streams.stores import tables
-from annostream.streams.stores.dependents import may_have_parents
 from annostream.streams.stores.erasure import (
     Eraser,
     rewrite_references,
@@ -333,7 +332,7 @@ class RetractingWriter:
 
     async def _store_some(self, arrivals: Sequence[Arrival]) -> tuple[Outcome, list[Arrival]]:
         """Also returns those whose turn has not come, since they may depend on these."""
-        dependent = [a for a in arrivals if may_have_parents(a.record.data) and _parents(a)]
+        dependent = [a for a in arrivals if a.record.has_links and _parents(a)]
         if self._expects_erased and arrivals:
             # Storing them would first bring back their sources and index entries.
             auths = await self._store.authorizations()

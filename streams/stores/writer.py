@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from heapq import nsmallest
+from operator import attrgetter
 
 from annostream.streams.cells import Cell, Mutation
 from annostream.streams.codec.decoder import Arrival, Rejected
@@ -56,6 +56,8 @@ _OVER_FRAME_LIMIT = (
     "Its cells need a larger request than the tablet server takes. Split it, or raise Accumulo's "
     "rpc.message.size.max and redrive it."
 )
+
+_TIMESTAMP = attrgetter("record.condition_cell.timestamp")
 
 _Held = dict[Identity, list[list[Cell]]]
 
@@ -163,11 +165,17 @@ class StoreWriter:
         """Returns those that have yet to compete for an identity. It adds to `heads`."""
         held = await self._look(arrivals, auths)
         # Of several versions of an identity in one batch, the first is the one that competes.
-        free = [a for a in arrivals if not heads or self._judge(a, (), heads) is Fate.NEW]
-        firsts = {a.record.identity: a for a in reversed(free) if a.record.identity not in held}
+        free = [a for a in arrivals if self._judge(a, (), heads) is Fate.NEW] if heads else arrivals
+        free = [a for a in free if a.record.identity not in held] if held else free
+        firsts = {a.record.identity: a for a in reversed(free)}
         result = await self._put([a.record for a in reversed(firsts.values())], heads, auths)
         held.update((identity, [cells]) for identity, cells in result.found.items())
-        hidden = await self._hidden([firsts[identity] for identity in result.written], auths)
+        are_all_new = len(result.written) == len(arrivals)
+        new = arrivals if are_all_new else [firsts[identity] for identity in result.written]
+        hidden = await self._hidden(new, auths)
+        if are_all_new and not hidden:
+            outcome.stored += arrivals
+            return []
         written = set(result.written) - hidden
         # A tombstone comes first even if cells remain, and may be what hid a write.
         found = await self._conditional.heads.of(held.keys() | hidden, auths)
@@ -251,9 +259,7 @@ class StoreWriter:
         if self._blind:
             return set()
         doubtful = [a for a in written if a.came_before or a.envelope.kind.is_read_back]
-        doubtful += nsmallest(
-            _ALWAYS_READ_BACK, written, key=lambda a: a.record.condition_cell.timestamp
-        )
+        doubtful += sorted(written, key=_TIMESTAMP)[:_ALWAYS_READ_BACK]
         hidden = await self._unreadable(doubtful, auths)
         return await self._unreadable(written, auths) if hidden else hidden
 
@@ -306,7 +312,7 @@ class StoreWriter:
     ) -> PutResult:
         result = PutResult()
         # Every cell repeats the key, so a small batch can make huge mutations.
-        for group in groups(records, lambda r: r.size + r.repeated_bytes, _MUTATION_BYTES):
+        for group in groups(records, lambda r: len(r.data) + r.repeated_bytes, _MUTATION_BYTES):
             own = await (
                 self._write_blindly(group)
                 if self._blind
@@ -373,6 +379,10 @@ def _distrust_marks(arrivals: Sequence[Arrival], changing: set[source_writer.Cel
 
 def _cleared(arrivals: Sequence[Arrival], auths: frozenset[str], outcome: Outcome) -> list[Arrival]:
     """A cell that the account cannot see counts as absent, so writing it could overwrite."""
+    labels = {arrival.record.condition_cell.visibility for arrival in arrivals}
+    labels |= {own.visibility for arrival in arrivals if (own := arrival.record.source_cell)}
+    if all(satisfies(label, auths) for label in labels):
+        return list(arrivals)
     cleared = []
     for arrival in arrivals:
         own, source = arrival.record.condition_cell, arrival.record.source_cell

@@ -129,7 +129,7 @@ def test_any_json_that_the_core_reads_is_read_alike():
     words += ['"score":1,', '"end":0,', '"boundary":{},', '"a":"1",', '"platform":"",', '"uid":"",']
     for line in damaged_text(samples, 10_000, words, errors="surrogateescape"):
         with only(line):
-            if own := annotation_in(line):
+            if own := annotation_in(line)[0]:
                 by_the_core += 1
                 plain = from_dict(json.loads(line, object_pairs_hook=Members, parse_float=Numeral))
                 assert serialized(own) == serialized(plain)

@@ -23,7 +23,7 @@ from annostream.streams.cells import Cell
 from annostream.streams.documents.shard_layout import MAX_LISTED_UIDS, combined, overflowed_list
 from annostream.streams.formats.entries import Refusal
 from annostream.streams.model.arrivals import Fate, conflict_of, judge
-from annostream.streams.model.tombstones import DERIVED_FROM
+from annostream.streams.model.metadata import DERIVED_FROM
 from annostream.streams.support.concurrency import groups
 
 Batches = Iterable[list[bytes]]

@@ -8,6 +8,7 @@ import pytest
 from yarl import URL
 
 import annostream
+from annostream.consumers.writer.batch import COMMITS_AT_ONCE
 from annostream.dev.rabbitmq import RabbitMQ
 from annostream.streams.amqp.consumer import AmqpConsumer
 from annostream.streams.amqp.publisher import Outgoing, Publisher
@@ -202,8 +203,8 @@ async def test_a_writer_drains_its_queue_during_an_alarm_and_another_sends_what_
 
 async def test_an_alarm_delays_receipts_but_not_the_writer(make_region, own_broker):
     region = await make_region(broker_node=own_broker)
-    # Three batches overlap, so the last is stored only after the first two have been committed.
-    others = samples(3, start=2)
+    # Batches overlap, but the last is stored only after the first two have been committed.
+    others = samples(COMMITS_AT_ONCE, start=2)
     given = [sample(), sample(values=["dog"]), *others]
     publishing = asyncio.create_task(region.api.publish(given, per_message=1, wait=True))
     await until_waiting(region, len(given))
@@ -216,4 +217,5 @@ async def test_an_alarm_delays_receipts_but_not_the_writer(make_region, own_brok
         finally:
             await asyncio.to_thread(own_broker.ctl, "set_vm_memory_high_watermark", "0.6")
         summary = await publishing
-    assert [receipt.fate for receipt in summary.receipts] == ["stored", "parked"] + ["stored"] * 3
+    fates = [receipt.fate for receipt in summary.receipts]
+    assert fates == ["stored", "parked"] + ["stored"] * len(others)

@@ -10,13 +10,16 @@ from hypothesis import strategies as st
 
 from annostream.producers.publish.checking import Stamp, check, entry_of
 from annostream.streams.accumulo import encoding
-from annostream.streams.cells import CellGroups, ConditionalMutation
+from annostream.streams.cells import Cell, CellGroups, ConditionalMutation
 from annostream.streams.codec.messages import put_together
 from annostream.streams.codec.records import PackedValues, preparer
 from annostream.streams.formats.compiled_json import annotation_in, line_of
 from annostream.streams.formats.protojson import from_dict, to_dict
 from annostream.streams.formats.writing import printed
 from annostream.streams.model import layout, limits
+from annostream.streams.model.events import Document, Invalidation
+from annostream.streams.model.identity import digest
+from annostream.streams.model.metadata import LINKS
 from annostream.streams.model.record import LONGEST_UNCHECKED, prepare
 from annostream.streams.proto.annotation_pb2 import Annotation
 from bench import workload
@@ -54,9 +57,11 @@ def test_usual_annotations_stay_in_the_core_from_message_to_mutation_and_back(
     groups = [arrival.record.cell_group for arrival in decoded(sent)[0]]
     assert [type(group.values) for group in groups] == [PackedValues] * 2
     mutation = ConditionalMutation(b"row", CellGroups(groups), hashed.cells, hashed.cells[-2:])
-    plainly = encoding.conditional_mutation(mutation._replace(cells=list(mutation.cells)), 7)
-    assert compiled.conditional_mutation(b"row", groups, *mutation[2:4], 7, 32768) == plainly
+    plainly = on_both_paths(encoding.conditional_mutation, mutation, 7)
+    changes = groups, (), ()
+    assert compiled.conditional_mutation(b"row", changes, *mutation[2:4], 7, 32768) == plainly
     cells = sorted(hashed.cells)
+    assert compiled.digest(hashed.cells) == on_both_paths(digest, hashed.cells)
     assert compiled.assemble(cells, "visibility")
     on_both_paths(read_back, cells)
 
@@ -80,7 +85,7 @@ def test_both_paths_agree_on_any_messages_in_any_order(originals, parameters):
     for own in some:
         for ascii_only in (False, True):
             line = json.dumps(to_dict(own), ensure_ascii=ascii_only)
-            assert annotation_in(line) in (None, from_dict(to_dict(own)))
+            assert annotation_in(line)[0] in (None, from_dict(to_dict(own)))
 
 
 @pytest.mark.parametrize("parameters", KINDS)
@@ -118,6 +123,40 @@ def test_what_is_past_a_limit_is_left_to_python(beyond):
     assert preparer(True, b"d").record(as_sent(annotation(**beyond))) is None
 
 
+parts = st.sampled_from([b"", b"\0", b"a", b"ab", b"\xff" * 200])
+any_cells = st.lists(st.builds(Cell, parts, parts, parts, parts, st.integers(-2, 2), parts))
+
+
+@given(any_cells, any_cells)
+def test_both_paths_agree_on_digests_and_on_mutations_that_delete(cells, deleted):
+    on_both_paths(digest, cells + deleted)
+    mutation = ConditionalMutation(b"row", cells, deleted[:1], cells[:1], deleted)
+    on_both_paths(encoding.conditional_mutation, mutation, 1)
+
+
+@given(st.lists(st.builds(Document, *[st.text(max_size=200)] * 5), max_size=4), st.booleans())
+def test_both_paths_agree_on_invalidations(documents, erases):
+    event = Invalidation(tuple(documents), region="é", announced_at=1)
+    assert Invalidation.decode(on_both_paths(lambda: event.encode(erases=erases))) == event
+
+
+@pytest.mark.parametrize("key", [*LINKS, "updated"])
+def test_both_paths_notice_the_metadata_that_links_annotations(key):
+    [arrival], *_ = on_both_paths(decoded, body(annotation(metadata=METADATA | {key: "a"})))
+    assert arrival.record.has_links == (key in LINKS)
+
+
+def test_packed_values_are_in_exactly_their_own_cells():
+    record = preparer(False, b"d").record(as_sent(annotation()))
+    *others, last = cells = sorted(record.cells)
+    values, visibility = record.cell_group.values, record.cell_group.visibility
+    assert values.are_in([cell._replace(timestamp=0) for cell in cells], visibility)
+    assert not values.are_in(others, visibility)
+    assert not values.are_in([*cells, last], visibility)
+    for part in ("qualifier", "visibility", "value"):
+        assert not values.are_in([*others, last._replace(**{part: b"other"})], visibility)
+
+
 def test_a_message_whose_fields_are_out_of_order_keeps_its_envelope():
     sent = put_together(body(parameters=KINDS[1]), [as_sent(annotation(annotationId="kept"))])
     [arrival], *_ = on_both_paths(decoded, sent)
@@ -128,8 +167,8 @@ def test_a_message_whose_fields_are_out_of_order_keeps_its_envelope():
 def test_usual_annotations_are_printed_and_read_by_the_core(usual):
     [line] = on_both_paths(printed, [as_sent(usual)])
     assert line_of(as_sent(usual)) == line
-    assert annotation_in(line.decode().rstrip()) == usual
-    assert annotation_in(json.dumps(to_dict(usual))) == usual
+    assert annotation_in(line.decode().rstrip())[0] == usual
+    assert annotation_in(json.dumps(to_dict(usual)))[0] == usual
 
 
 def test_scores_of_every_size_are_printed_with_the_same_digits():

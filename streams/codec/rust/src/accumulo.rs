@@ -4,8 +4,10 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList};
 
-use crate::wire::{Reader, Unusual, Usual, put_varint, require};
+use crate::wire::{Reader, Unusual, Usual, pairs, put_varint, require};
 use crate::{Bytes, Cell, Object, Outcome, TupleClass, usual};
+
+const USUAL_GROUP_BYTES: usize = 2048;
 
 /// The data of a TMutation. Values that would have to travel beside it are `Unusual`.
 pub struct Columns {
@@ -29,6 +31,7 @@ impl Columns {
 
     pub fn add_groups(&mut self, groups: &Object) -> Outcome<()> {
         let groups: Vec<(Object, Bytes, Bytes, i64, Object)> = usual(groups)?;
+        self.data.reserve(groups.len() * USUAL_GROUP_BYTES);
         for (_, family, visibility, timestamp, values) in groups {
             let (family, visibility) = (family.as_bytes(), visibility.as_bytes());
             let mut add = |qualifier: &[u8], value: &[u8]| {
@@ -41,10 +44,7 @@ impl Columns {
                 continue;
             }
             let packed = values.getattr(intern!(values.py(), "packed"))?;
-            let mut packed = Reader(usual(&packed)?);
-            while packed.end().is_err() {
-                add(packed.delimited()?, packed.delimited()?)?;
-            }
+            pairs(usual(&packed)?).try_for_each(|(qualifier, value)| add(qualifier, value))?;
         }
         Ok(())
     }

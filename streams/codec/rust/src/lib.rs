@@ -79,13 +79,13 @@ impl TupleClass {
 #[pymodule]
 mod _core {
     use pyo3::prelude::*;
-    use pyo3::types::{PyDict, PyList};
+    use pyo3::types::{IntoPyDict, PyDict, PyList, PyTuple};
 
     use crate::accumulo::{self, Columns};
     use crate::amqp::{Delivery, delivery};
     use crate::records::Message;
-    use crate::wire::{Reader, put_varint};
-    use crate::{Cell, Object, Outcome, TupleClass, layout, or_none, usual};
+    use crate::wire::{Reader, pairs, put_bytes, put_text, put_varint};
+    use crate::{Cell, Object, Outcome, TupleClass, hashes, layout, or_none, usual};
 
     #[pymodule_export]
     use crate::{json::Json, records::Preparer};
@@ -120,12 +120,41 @@ mod _core {
     }
 
     #[pyfunction]
+    fn digest(cells: &Object) -> Option<[u8; 16]> {
+        let cells: Vec<Cell> = usual(cells).ok()?;
+        let mut sorted: Vec<_> = cells
+            .iter()
+            .map(|c| ([&c.0, &c.1, &c.2, &c.3].map(|part| part.as_bytes()), c.4, c.5.as_bytes()))
+            .collect();
+        sorted.sort_unstable();
+        let parts = sorted.iter().flat_map(|&([a, b, c, d], _, value)| [a, b, c, d, value]);
+        hashes::digest(&parts.collect::<Vec<_>>()).ok()
+    }
+
+    #[pyfunction]
+    fn are_packed(cells: Vec<Cell>, visibility: &[u8], packed: &[u8]) -> bool {
+        let mut wanted: Vec<_> = pairs(packed).collect();
+        wanted.sort_unstable();
+        let stored = cells.iter().map(|cell| (cell.2.as_bytes(), cell.5.as_bytes()));
+        stored.eq(wanted) && cells.iter().all(|cell| cell.3.as_bytes() == visibility)
+    }
+
+    #[pyfunction]
     fn unpack<'py>(py: Python<'py>, packed: &[u8]) -> PyResult<Bound<'py, PyDict>> {
-        let (mut packed, values) = (Reader(packed), PyDict::new(py));
-        while let (Ok(qualifier), Ok(value)) = (packed.delimited(), packed.delimited()) {
-            values.set_item(qualifier, value)?;
+        pairs(packed).into_py_dict(py)
+    }
+
+    #[pyfunction]
+    fn repeated(field: u32, rows: &Object) -> Option<Vec<u8>> {
+        let (mut out, mut message) = (Vec::new(), Vec::new());
+        for row in usual::<Vec<Bound<PyTuple>>>(rows).ok()? {
+            message.clear();
+            for (number, text) in (1..).zip(row.iter_borrowed()) {
+                put_text(&mut message, number, text.extract().ok()?);
+            }
+            put_bytes(&mut out, field, &message);
         }
-        Ok(values)
+        Some(out)
     }
 
     #[pyfunction]
@@ -139,7 +168,7 @@ mod _core {
     #[pyfunction]
     fn conditional_mutation(
         row: &[u8],
-        groups: &Object,
+        changes: (Object, Object, Object),
         absent: &Object,
         present: &Object,
         number: u64,
@@ -147,7 +176,9 @@ mod _core {
     ) -> PyResult<Option<Vec<u8>>> {
         let encode = || -> Outcome<_> {
             let (mut columns, mut out) = (Columns::new(large_value), Vec::new());
-            columns.add_groups(groups)?;
+            columns.add_groups(&changes.0)?;
+            columns.add_cells(&changes.1, false)?;
+            columns.add_cells(&changes.2, true)?;
             let (absent, present): (Vec<Cell>, Vec<Cell>) = (usual(absent)?, usual(present)?);
             accumulo::put_conditions(&mut out, &absent, &present);
             out.push(0x1C);

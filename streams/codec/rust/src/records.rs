@@ -1,11 +1,14 @@
 //! Makes the objects of `model/record.py` from serialized annotations and messages.
 
+use std::collections::HashMap;
+use std::sync::Mutex;
+
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::annotation::{Annotation, METADATA, MapOrder, SegmentWriter, key_part};
 use crate::wire::{Reader, Unusual, Usual, put_varint, require, text};
-use crate::{Object, Outcome, Stop, TupleClass, or_none};
+use crate::{Object, Outcome, TupleClass, or_none};
 
 type Marked<'py> = (Object<'py>, [u8; 16]);
 
@@ -19,9 +22,12 @@ pub struct Rules {
     prefix_last: bool,
     visibility_key: String,
     date_key: String,
-    visibility: Py<PyAny>,
-    timestamp: Py<PyAny>,
-    source_cell: Py<PyAny>,
+    link_keys: Vec<String>,
+    visibility: Rule,
+    timestamp: Rule,
+    source_cell: Rule,
+    shared_text: Rule,
+    shared_bytes: Rule,
     record: Py<PyAny>,
     packed_values: Py<PyAny>,
     identity: TupleClass,
@@ -99,9 +105,9 @@ impl Preparer {
         own.segments = in_order.iter().map(|segment| segment.1).collect();
 
         let label = own.entry(&rules.visibility_key)?;
-        let visibility = ask(py, &rules.visibility, label)?;
-        let timestamp = ask(py, &rules.timestamp, own.entry(&rules.date_key)?)?;
-        let source_cell = own.source.map(|data| ask(py, &rules.source_cell, data)).transpose()?;
+        let visibility = rules.visibility.ask(py, label)?;
+        let timestamp = rules.timestamp.ask(py, own.entry(&rules.date_key)?)?;
+        let source_cell = own.source.map(|data| rules.source_cell.ask(py, data)).transpose()?;
         let source = source_cell.as_ref().map(row_and_value).transpose()?;
         own.source = source.as_ref().map(|(_, value)| value.as_bytes());
         let source_hash = match own.source_hash {
@@ -110,7 +116,9 @@ impl Preparer {
         };
 
         let data = own.serialized(given.len() + 256);
-        let identity = (own.shard, own.data_type, own.uid, own.kind, own.id);
+        let shared = |text: &str| rules.shared_text.ask(py, text);
+        let identity =
+            (shared(own.shard)?, shared(own.data_type)?, own.uid, shared(own.kind)?, own.id);
         let family = [own.data_type, own.uid, own.kind].join("\0");
         let key_bytes = own.shard.len() + family.len() - 2 + own.id.len() + label.len();
         let repeated = key_bytes.saturating_mul(segments.len() + own.metadata.len());
@@ -140,7 +148,8 @@ impl Preparer {
         }
         let (first, empty) = (Reader(&packed).delimited()?, PyBytes::new(py, b""));
         let values = rules.packed_values.bind(py).call1((&packed,))?;
-        let [row, family] = [own.shard, &family].map(|text| PyBytes::new(py, text.as_bytes()));
+        let row = rules.shared_bytes.ask(py, own.shard.as_bytes())?;
+        let family = PyBytes::new(py, family.as_bytes());
         let record = rules.record.bind(py).call1((
             rules.identity.make(py, identity)?,
             own.document_id,
@@ -149,19 +158,49 @@ impl Preparer {
             &source_cell,
             &data,
             repeated,
+            own.metadata.iter().any(|entry| rules.link_keys.iter().any(|key| key == entry.0)),
         ))?;
         Ok((record, data))
     }
 }
 
-/// A rule that stays in Python. It gives None for what it refuses.
-fn ask<'py>(
-    py: Python<'py>,
-    rule: &Py<PyAny>,
-    about: impl IntoPyObject<'py>,
-) -> Outcome<Object<'py>> {
-    let answer = rule.bind(py).call1((about,))?;
-    if answer.is_none() { Err(Stop::Unusual) } else { Ok(answer) }
+/// A function that stays in Python, and its recent answers. It gives None for what it refuses.
+struct Rule {
+    function: Py<PyAny>,
+    answers: Mutex<HashMap<Vec<u8>, Py<PyAny>>>,
+}
+
+impl FromPyObject<'_, '_> for Rule {
+    type Error = PyErr;
+
+    fn extract(function: Borrowed<PyAny>) -> PyResult<Self> {
+        Ok(Self { function: function.to_owned().unbind(), answers: Mutex::default() })
+    }
+}
+
+impl Rule {
+    const LARGEST_REMEMBERED: usize = 4096;
+    const MOST_REMEMBERED: usize = 256;
+
+    /// It never waits for the lock: another thread may hold that while it waits for Python's.
+    fn ask<'py, Q>(&self, py: Python<'py>, question: Q) -> Outcome<Object<'py>>
+    where
+        Q: AsRef<[u8]> + IntoPyObject<'py> + Copy,
+    {
+        let (key, mut answers) = (question.as_ref(), self.answers.try_lock().ok());
+        if let Some(answer) = answers.as_ref().and_then(|known| known.get(key)) {
+            return Ok(answer.bind(py).clone());
+        }
+        let answer = self.function.bind(py).call1((question,))?;
+        require(!answer.is_none())?;
+        if let Some(known) = answers.as_mut().filter(|_| key.len() <= Self::LARGEST_REMEMBERED) {
+            if known.len() == Self::MOST_REMEMBERED {
+                known.clear();
+            }
+            known.insert(key.to_vec(), answer.clone().unbind());
+        }
+        Ok(answer)
+    }
 }
 
 fn row_and_value<'py>(cell: &Object<'py>) -> PyResult<(Bound<'py, PyBytes>, Bound<'py, PyBytes>)> {

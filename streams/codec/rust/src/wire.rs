@@ -40,7 +40,15 @@ impl<'a> Reader<'a> {
     }
 
     /// Only in its shortest form.
+    #[inline]
     pub fn varint(&mut self) -> Usual<u64> {
+        match self.0 {
+            [..0x80, ..] => self.byte().map(u64::from),
+            _ => self.long_varint(),
+        }
+    }
+
+    fn long_varint(&mut self) -> Usual<u64> {
         let mut number = 0;
         for shift in (0..64).step_by(7) {
             let byte = self.byte()?;
@@ -53,6 +61,7 @@ impl<'a> Reader<'a> {
         Err(Unusual)
     }
 
+    #[inline]
     pub fn delimited(&mut self) -> Usual<&'a [u8]> {
         let length = self.varint()?;
         self.take(length)
@@ -121,6 +130,12 @@ impl<'a> Reader<'a> {
     pub fn end(self) -> Usual<()> {
         require(self.0.is_empty())
     }
+}
+
+/// The qualifiers and values of a `PackedValues`.
+pub fn pairs(packed: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let mut rest = Reader(packed);
+    std::iter::from_fn(move || Some((rest.delimited().ok()?, rest.delimited().ok()?)))
 }
 
 #[inline]
