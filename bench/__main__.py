@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import sys
 from dataclasses import asdict
 from typing import Any
@@ -51,7 +52,11 @@ def _say(message: str) -> None:
     type=click.Path(exists=True, dir_okay=False, executable=True, resolve_path=True),
     help="The `annostream` command of another install, for the scenarios that compare with one.",
 )
-@click.option("--native-maps", is_flag=True, help="Build and use Accumulo's native maps.")
+@click.option(
+    "--native-maps/--java-maps",
+    default=shutil.which("g++") is not None,
+    help="Where Accumulo keeps unflushed cells. Its own default, native maps, needs g++.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each scenario.")
 def main(scenarios: tuple[str, ...], as_json: bool, **sizes: Any) -> None:
     """Measure on real local servers. Runs every scenario unless some are named.

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import shutil
+import subprocess
 import tempfile
 import time
 import tomllib
@@ -21,7 +22,7 @@ import tomli_w
 import annostream
 from annostream.dev.accumulo import Memory
 from annostream.dev.environment import LocalRegion, prepare_regions
-from annostream.dev.install import Say
+from annostream.dev.install import Say, toolchain
 from annostream.dev.server import LocalServer
 from annostream.dev.stack import Stack
 from annostream.streams.settings.schema import Settings
@@ -92,6 +93,8 @@ class Harness:
             pairs = zip(own_tables(template.settings.tables), tables, strict=True)
             self.tables("clone", *itertools.chain(*pairs))
         asyncio.run(_init(region.settings))
+        if not self.options.native_maps:
+            self._collect_garbage()
         yield region
         # Not after a failure: the servers are about to be stopped, and may be what failed.
         self.tables("delete", *tables)
@@ -137,6 +140,14 @@ class Harness:
         """Flush, clone, count or delete tables with Accumulo's Java client."""
         return launch.run(self.java, self._base.settings, "Tables", verb, *names)
 
+    def _collect_garbage(self) -> None:
+        """Or every second run would pay for collecting the map that the run before it left."""
+        assert self.stack.accumulo is not None
+        jcmd = toolchain(self.say).java.with_name("jcmd")
+        for process in self.stack.accumulo.processes():
+            if process.name.startswith("tserver"):
+                subprocess.run([jcmd, str(process.pid), "GC.run"], check=True, capture_output=True)
+
     @cached_property
     def _template(self) -> LocalRegion:
         self.say(f"Loading tables with {len(self.loaded):,} annotations, and flushing them")
@@ -176,7 +187,8 @@ class Harness:
 def harness(options: Options, say: Say) -> Iterator[Harness]:
     """Servers in a temporary folder. After a failure its logs are kept, since errors name them."""
     directory = Path(tempfile.mkdtemp(prefix="annostream-bench-"))
-    say("Starting RabbitMQ, Redis and Accumulo")
+    maps = "native" if options.native_maps else "Java"
+    say(f"Starting RabbitMQ, Redis, and Accumulo with {maps} maps")
     memory = MEMORY._replace(native_maps=native_maps(say) if options.native_maps else None)
     try:
         with Stack(directory, with_accumulo=True, detached=False, say=say, memory=memory) as stack:

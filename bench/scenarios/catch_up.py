@@ -47,6 +47,6 @@ def _in_turn(harness: Harness, per_message: int) -> dict[str, Figures]:
             writer, summary = drain(harness, region, len(sent), warmup)
             checks.expect("Stored", summary["stored"], len(sent))
             counter = "annostream_link_caught_up_total"
-            link = measure_link(region.config, far.settings, len(sent), warmup, counter)
+            link = measure_link(harness, region.config, far.settings, len(sent), warmup, counter)
     own = {key: writer[key] for key in (RATE.key, PEAK.key)} | {CPU.key: writer["cpu_us_writer"]}
     return {"writer": own, "link, catching up": link | {RATIO.key: link[RATE.key] / own[RATE.key]}}

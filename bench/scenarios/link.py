@@ -27,6 +27,7 @@ _BACKLOG = 1_000_000
 _SILENCE_SECONDS = 30
 RATIO = Column("times_writer", "Times\nwriter", ".2f")
 CPU = Column("cpu_us_per_annotation", "CPU µs\neach")
+_BROKER_CPU = Column("cpu_us_rabbitmq", "\nRabbitMQ")
 _COLUMNS = (
     Column("worker", "Worker", "s"),
     Column("annotations", "Annotations"),
@@ -34,6 +35,7 @@ _COLUMNS = (
     RATIO,
     PEAK,
     CPU,
+    _BROKER_CPU,
 )
 _NOTES = (
     "The peers are virtual hosts of the same broker, so no network's delay is measured.",
@@ -68,9 +70,8 @@ def _in_turn(harness: Harness, sent: range) -> dict[str, Figures]:
             figures = {_WRITER: own | {CPU.key: writer["cpu_us_writer"]}}
             for name, peer in peers.items():
                 others = dict.fromkeys(sections.keys() - {peer.region})
-                figures[name] = measure_link(
-                    changed(region, {"peers": others}), peer, len(sent), warmup
-                )
+                config = changed(region, {"peers": others})
+                figures[name] = measure_link(harness, config, peer, len(sent), warmup)
     for name in _LINKS:
         figures[name][RATIO.key] = figures[name][RATE.key] / writer[RATE.key]
     return figures
@@ -82,7 +83,7 @@ def _backlog(harness: Harness) -> Figures:
         with harness.region(loaded=False, peers={peer.region: peer_section(peer)}) as region:
             outbox = outbox_of(region.settings, peer.region)
             asyncio.run(filling.fill_as_stored(region.settings, outbox, _BACKLOG))
-            return measure_link(region.config, peer, _BACKLOG, harness.options.warmup)
+            return measure_link(harness, region.config, peer, _BACKLOG, harness.options.warmup)
 
 
 def peer_section(peer: Settings) -> dict[str, object]:
@@ -90,18 +91,23 @@ def peer_section(peer: Settings) -> dict[str, object]:
 
 
 def measure_link(
+    harness: Harness,
     config: Path,
     peer: Settings,
     count: int,
     warmup: int,
     counter: str = "annostream_link_sent_total",
 ) -> Figures:
+    broker_clock = harness.server_clocks["rabbitmq"]
     with worker("link", config) as link:
+        before = broker_clock()
         progress = link.watch(counter, count)
+        sent = progress.wall[-1].count - progress.wall[0].count
         figures = {
             RATE.key: rate(progress.wall, warmup),
             PEAK.key: link.peak_rss() / 1e6,
             CPU.key: 1e6 / rate(progress.cpu, warmup),
+            _BROKER_CPU.key: 1e6 * (broker_clock() - before) / sent,
         }
         checks.expect("Sent", link.finish()["sent"], count)
     arrived = asyncio.run(_documents_queued(peer.broker, count))
