@@ -2,8 +2,8 @@
 -- marks, joined. `find` returns the last 14 bytes of each mark that is set.
 --
 -- KEYS[1]:P:N is the set of the marks that were set in period P, and whose first byte gives N. A
--- call to Redis costs as much as ten marks in it, so the sets are few. They are still small enough
--- for Redis to grow and free one without a noticeable pause.
+-- call to Redis costs as much as ten marks in it, so the sets are few. Redis serves nobody while it
+-- frees one, so those of a period expire one after another, when they are no longer read.
 local MARK_BYTES, SETS, PERIODS = 16, 64, 4
 
 local seconds, marks, time = tonumber(ARGV[2]), ARGV[3], redis.call('TIME')
@@ -30,7 +30,9 @@ for number, own in pairs(sets) do
   else
     local key = string.format('%s:%d:%d', KEYS[1], period, number)
     redis.call('SADD', key, unpack(own))
-    redis.call('EXPIRE', key, math.ceil((period + 1) * seconds / PERIODS - time[1]) + seconds)
+    local length = seconds / PERIODS
+    local left = (period + 1) * length - time[1] + number * math.min(1, length / SETS)
+    redis.call('EXPIRE', key, math.ceil(left) + seconds)
   end
 end
 return found

@@ -15,7 +15,7 @@ from time import monotonic
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from annostream.streams.accumulo import sasl, thrift
-from annostream.streams.accumulo.rpc import HungUp, Lost, Method, ServerFault, Transient, Unattended
+from annostream.streams.accumulo.rpc import HungUp, Lost, Method, ServerFault, Transient
 from annostream.streams.accumulo.tablets import Tablet
 from annostream.streams.errors import Misconfigured, TooLarge, Unavailable
 from annostream.streams.support.concurrency import groups
@@ -38,7 +38,6 @@ MAX_CONNECTIONS = 32
 _CONNECT_SECONDS = 5.0
 # Firewalls drop idle connections without telling either end.
 _IDLE_SECONDS = 60.0
-_LATEST_TIMER_SECONDS = 1.0
 _READ_BUFFER = 1024 * 1024
 _TLS_ALERT = b"\x15\x03"
 # Thrift's SASL server hangs up on a framed message without a word, as a dying server does.
@@ -202,13 +201,10 @@ class Connection:
     @asynccontextmanager
     async def _exchange(self) -> AsyncIterator[None]:
         self._in_step = False
-        began = monotonic()
         try:
             async with asyncio.timeout(self._timeout):
                 yield
         except TimeoutError as error:
-            if monotonic() - began > self._timeout + _LATEST_TIMER_SECONDS:
-                raise Unattended(f"the answer of {self._address} was not read in time") from error
             raise Lost(f"{self._address} did not answer") from error
         except (OSError, EOFError) as error:
             # With TLS 1.3, a client learns only now that its certificate was refused.

@@ -16,7 +16,6 @@ from annostream.streams.accumulo.rpc import (
     ServerFault,
     Stalled,
     Transient,
-    Unattended,
 )
 from annostream.streams.accumulo.tablets import Server
 from annostream.streams.errors import AnnostreamError, Misconfigured, MissingTable, Unavailable
@@ -87,8 +86,6 @@ class Operation:
                 await self._wait(fault)
 
     async def _wait(self, fault: Transient) -> None:
-        if isinstance(fault, Unattended):
-            self._deadline = monotonic() + self._cluster.timeout
         left = self._deadline - monotonic()
         if left <= 0:
             raise self._unavailable(f"after {self._cluster.timeout:g} s, {fault}") from fault

@@ -25,10 +25,6 @@ class HungUp(Lost):
     """The other end closed the connection: the server died, or a frame was over its limit."""
 
 
-class Unattended(Lost):
-    """A call timed out while this process was paused, as by a reader who stops at a pager."""
-
-
 class NoSession(Transient):
     """The server has forgotten a scan or an update session."""
 

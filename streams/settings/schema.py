@@ -127,7 +127,8 @@ class RedisSettings(CredentialSettings):
     """The prefix of every Redis key."""
     mark_ttl: PositiveInt = 3600
     """Seconds after storing an annotation during which writers do not announce its duplicates.
-    It can be up to a quarter longer."""
+    It can be up to a quarter longer. Only writers with the same value share their marks.
+    """
     timeout: PositiveFloat = 2
     """Seconds to wait for Redis before going on without it."""
 

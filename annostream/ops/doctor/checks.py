@@ -168,8 +168,8 @@ async def check_redis(settings: RedisSettings, *, has_cache: bool = True) -> lis
     except (RedisError, OSError) as error:
         failure = REDIS.warning(
             f"Redis cannot be used: {cause_of(error)} Workers go on without it, more slowly.",
-            "Check redis.url, that it is a master, and that its user may run scripts on "
-            f"{settings.prefix}:*.",
+            "Check redis.url, that it is a master of version 6.2 or later, and that its user may "
+            f"run scripts on {settings.prefix}:*.",
         )
         return [failure, *skipped([EVICTION], "It needs Redis.")]
     finally:
@@ -180,6 +180,9 @@ async def _refusals(settings: RedisSettings, client: Redis, family: str) -> list
     key, commands = f"{settings.prefix}:{family}:doctor", REDIS_COMMANDS[family].split()
     await _ask(settings, client, "EVAL", _TRIAL, 1, key)
     if not (refused := await _ask(settings, client, "EVAL", _REFUSED, 1, key, *commands)):
+        if family == "mark":
+            # Redis has it from 6.2 on.
+            await _ask(settings, client, "SMISMEMBER", key, "")
         return []
     names = [command.decode() for command in refused]
     return [

@@ -60,10 +60,13 @@ async def test_every_mark_is_found_and_no_other_in_under_60_bytes_each(site):
 
 
 @pytest.mark.parametrize("second", [0, 1, TTL // 4 - 1, TTL // 4])
-async def test_a_mark_and_its_key_last_for_the_ttl_or_up_to_a_quarter_longer(site, second):
+async def test_a_mark_lasts_for_the_ttl_or_up_to_a_quarter_longer(site, second):
     site.at(second)
-    marks = await site.set(100)
-    assert all(TTL - 60 <= site.redis.ttl(key) <= 1.25 * TTL for key in site.redis.scan_iter())
+    marks = await site.set(2000)
+    ttls = [site.redis.ttl(key) for key in site.redis.scan_iter()]
+    assert TTL - 60 <= min(ttls) <= max(ttls) <= 1.25 * TTL + len(ttls)
+    # Redis would stall if it freed them all in one second.
+    assert len(set(ttls)) > len(ttls) / 2
     site.at(second + TTL)
     assert await site.found(marks) == set(marks)
     site.at(second + TTL + TTL // 4)
