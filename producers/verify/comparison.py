@@ -12,7 +12,7 @@ from enum import Enum
 from functools import partial
 from itertools import chain
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from annostream.streams.cells import Cell, CellGroup, Range
 from annostream.streams.codec.records import PackedValues, compiled_record
@@ -25,7 +25,6 @@ from annostream.streams.model.record import Record
 from annostream.streams.model.tombstones import parents_of
 from annostream.streams.model.validation import VISIBILITY
 from annostream.streams.proto.annotation_pb2 import Annotation
-from annostream.streams.proto.views_pb2 import SegmentBytes
 from annostream.streams.settings.schema import TableSettings
 from annostream.streams.stores.conflicts import settled
 from annostream.streams.stores.dependents import Dependents
@@ -34,11 +33,9 @@ from annostream.streams.stores.protocol import Store
 from annostream.streams.stores.reader import Reader
 from annostream.streams.stores.tombstones import HeadFinder, tombstones_in
 from annostream.streams.support.concurrency import gather_or_cancel
-from annostream.streams.support.text import walkable
 
 # A cell's qualifier, visibility and value.
 _CONTENT = itemgetter(2, 3, 5)
-_QUALIFIER_AND_VALUE, _VISIBILITY_OF = itemgetter(2, 5), itemgetter(3)
 
 _MAX_REMEMBERED_SOURCES = 50_000
 # A tablet server gives a lookup one thread, so a batch goes as several at once.
@@ -52,7 +49,7 @@ SourceKey = tuple[bytes, bytes]
 
 
 class Outline(NamedTuple):
-    """The cells that an annotation would have, made without validating it."""
+    """The cells that an annotation was read from, or that the compiled core gives it."""
 
     identity: Identity
     cells: CellGroup | Sequence[Cell]
@@ -69,17 +66,13 @@ class Outline(NamedTuple):
     def is_in(self, stored: list[Cell]) -> bool:
         """`stored` are the sorted cells under its identity."""
         cells = self.cells
-        if isinstance(cells, CellGroup) and isinstance(cells.values, PackedValues):
-            return cells.values.are_in(stored, cells.visibility)
         if isinstance(cells, CellGroup):
-            return dict(map(_QUALIFIER_AND_VALUE, stored)) == cells.values and list(
-                map(_VISIBILITY_OF, stored)
-            ) == [cells.visibility] * len(cells.values)
+            return cast(PackedValues, cells.values).are_in(stored, cells.visibility)
         return stored == cells or list(map(_CONTENT, stored)) == sorted(map(_CONTENT, cells))
 
 
 def outline(annotation: Annotation, read_from: Sequence[Cell] = ()) -> Outline | None:
-    """None if it lacks a hash, or has one twice."""
+    """None if it has no id, or if it was not read from a store and the core does not take it."""
     source, inline = None, annotation.source
     if annotation.HasField("source"):
         source = inline.analyticSourceHash.encode(), inline.metadata.get(VISIBILITY, "").encode()
@@ -90,29 +83,10 @@ def outline(annotation: Annotation, read_from: Sequence[Cell] = ()) -> Outline |
         annotation.annotationType,
         annotation.annotationId,
     )
-    cells = read_from or _cells(annotation, identity)
+    record = None if read_from else compiled_record(annotation, keep_ids=True)
+    cells = record.cell_group if record else read_from
     count = len(read_from) or len(annotation.segments) + len(annotation.metadata) + 2
     return Outline(identity, cells, source, count) if cells and identity.annotation_id else None
-
-
-def _cells(annotation: Annotation, identity: Identity) -> CellGroup | None:
-    if record := compiled_record(annotation, keep_ids=True):
-        return record.cell_group
-    data, entries = annotation.SerializeToString(deterministic=True), annotation.metadata
-    metadata = {key: entries[key] for key in entries}
-    hashes = [segment.segmentHash for segment in walkable(annotation.segments)]
-    segments = SegmentBytes.FromString(data).segments[:]
-    if not 0 < len(segments) == len(set(filter(None, hashes))) or VISIBILITY not in metadata:
-        return None
-    return layout.annotation_cells(
-        identity,
-        document_id=annotation.documentId,
-        source_hash=annotation.analyticSourceHash or annotation.source.analyticSourceHash,
-        metadata=metadata,
-        segments=dict(zip(hashes, segments, strict=True)),
-        visibility=metadata[VISIBILITY].encode(),
-        timestamp=0,
-    )
 
 
 class Presence(Enum):

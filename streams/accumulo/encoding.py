@@ -1,6 +1,6 @@
-"""Fast encoders for mutations, conditions and ranges, and a fast decoder for scan results.
+"""Encodes mutations, conditions and ranges, and decodes scan results.
 
-They work on the bytes of Thrift's compact protocol directly, because the general codec in
+The encoders work on the bytes of Thrift's compact protocol directly, because the general codec in
 `thrift` is too slow for every cell. A field's header byte holds the step from the previous field's
 id and then the field's type, so 0x18 means "the next field, binary". In scan results, a part that
 a key leaves out repeats that of the previous key.
@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 
 from annostream.streams.accumulo import thrift
 from annostream.streams.accumulo.tablets import NEWEST, KeySpan, Position
-from annostream.streams.accumulo.thrift import read_varint
-from annostream.streams.cells import Cell, CellGroup, CellGroups, ConditionalMutation
+from annostream.streams.cells import Cell, CellGroups, ConditionalMutation
 from annostream.streams.codec import core
 
 # From this size on, a value travels beside the mutation's data, not in it.
@@ -81,42 +80,12 @@ def _columns(cells: Sequence[Cell], deleted: bool, large: list[bytes]) -> bytes:
     return b"".join(parts)
 
 
-def _mutation_of_groups(row: bytes, groups: Sequence[CellGroup]) -> bytes:
-    """The same bytes as from their cells."""
-    lengths = _VLONG
-    data = bytearray()
-    large: list[bytes] = []
-    count, run = 0, None
-    tail = valueless = b""
-    for _, family, visibility, timestamp, values in groups:
-        count += len(values)
-        head = lengths[len(family)] + family
-        if (visibility, timestamp) != run:
-            run, tail = (visibility, timestamp), _tail(visibility, timestamp)
-            valueless = tail + b"\0"
-        for qualifier, value in values.items():
-            data += head
-            data += lengths[len(qualifier)]
-            data += qualifier
-            if not value:
-                data += valueless
-                continue
-            data += tail
-            if len(value) < _LARGE_VALUE:
-                data += lengths[len(value)]
-                data += value
-            else:
-                large.append(value)
-                data += vlong(-len(large))
-    return _wrapped(row, data, count, large)
-
-
-def _tail(visibility: bytes, timestamp: int, deleted: bool = False) -> bytes:
+def _tail(visibility: bytes, timestamp: int, deleted: bool) -> bytes:
     """What stands between a qualifier and its value."""
     return b"%b%b\1%b%c" % (_VLONG[len(visibility)], visibility, vlong(timestamp), deleted)
 
 
-def _wrapped(row: bytes, data: bytes | bytearray, count: int, large: list[bytes]) -> bytes:
+def _wrapped(row: bytes, data: bytes, count: int, large: list[bytes]) -> bytes:
     values = b"\x19%b\x15" % thrift.binaries(large).data if large else b"\x25"
     entries = thrift.varint(count << 1)
     return b"".join(
@@ -142,13 +111,10 @@ def conditional_mutation(conditional: ConditionalMutation, number: int) -> bytes
         parts += (field[len(family)], family, field[len(qualifier)], qualifier)
         parts += (field[len(visibility)], visibility, _BEFORE_VALUE)
         parts += (field[len(value)], value, _AFTER_VALUE)
-    if isinstance(cells, CellGroups) and not deleted:
-        data = _mutation_of_groups(row, cells.groups)
-    else:
-        large: list[bytes] = []
-        written = list(cells)
-        columns = _columns(written, False, large) + _columns(deleted, True, large)
-        data = _wrapped(row, columns, len(written) + len(deleted), large)
+    large: list[bytes] = []
+    written = list(cells)
+    columns = _columns(written, False, large) + _columns(deleted, True, large)
+    data = _wrapped(row, columns, len(written) + len(deleted), large)
     parts += (b"\x1c", data, b"\x16", thrift.varint(number << 1), b"\0")
     return b"".join(parts)
 
@@ -170,72 +136,9 @@ def _key(position: Position) -> bytes:
 
 
 def read_cells(data: bytes, start: int) -> tuple[list[Cell], int]:
-    """Expects the fields as 2.1 lays them out, and leaves any other layout to the plain reader."""
+    """A list of TKeyValue, and where it ends."""
     if core.compiled and (found := core.compiled.read_cells(data, start, Cell)):
         return found
-    _, count, at = thrift.read_list_header(data, start)
-    cells: list[Cell] = []
-    new, stands_at = tuple.__new__, data.startswith
-    # Indexed by TKey's field ids, less one; then the value.
-    cell: list[bytes | int] = [b"", b"", b"", b"", 0, b""]
-    # What stood before the last cell's qualifier, and between that and its value. Most cells
-    # repeat both, and then differ from it in nothing else.
-    head = tail = b""
-    head_size = tail_size = 0
-    for _ in range(count):
-        if (
-            head_size
-            and stands_at(head, at)
-            and (size := data[at + head_size]) < 0x80
-            and stands_at(tail, end := at + head_size + 1 + size)
-        ):
-            cell[2] = data[end - size : end]
-            at = end + tail_size
-        elif key := _read_key(data, at, cell):
-            head, tail, at = key
-            head_size, tail_size = len(head), len(tail)
-        else:
-            return read_cells_plainly(data, start)
-        size = data[at]
-        at += 1
-        if size > 0x7F:
-            size, at = read_varint(data, at - 1)
-        cell[5] = data[at : (at := at + size)]
-        if data[at]:
-            return read_cells_plainly(data, start)
-        at += 1
-        cells.append(new(Cell, cell))
-    return cells, at
-
-
-def _read_key(data: bytes, start: int, cell: list[bytes | int]) -> tuple[bytes, bytes, int] | None:
-    """Into `cell`. Returns the head (empty without a qualifier), the tail, and where that ends."""
-    if data[start] != 0x1C:
-        return None
-    at, part = start + 1, -1
-    head_end = tail_start = start
-    while (header := data[at]) & 0x8F == 0x08:
-        part += header >> 4
-        if not 0 <= part < 4 or header == 0x08:
-            return None
-        size_at, size = at + 1, data[at + 1]
-        at += 2
-        if size > 0x7F:
-            size, at = read_varint(data, size_at)
-        cell[part] = data[at : (at := at + size)]
-        if part == 2:
-            head_end, tail_start = size_at, at
-    if header != (4 - part) << 4 | 0x06:
-        return None
-    zigzag, at = read_varint(data, at + 1)
-    cell[4] = zigzag >> 1 ^ -(zigzag & 1)
-    # The key's end, and the value's header.
-    if not data.startswith(b"\0\x18", at):
-        return None
-    return data[start:head_end], data[tail_start : at + 2], at + 2
-
-
-def read_cells_plainly(data: bytes, start: int) -> tuple[list[Cell], int]:
     entries, at = thrift.read_value(thrift.LIST, data, start)
     key: thrift.Struct = {1: b"", 2: b"", 3: b"", 4: b""}
     cells = []

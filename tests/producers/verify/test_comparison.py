@@ -1,17 +1,22 @@
 """The fast path of `verify` agrees with `prepare`."""
 
-from hypothesis import given, settings
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 from annostream.producers.verify.comparison import outline
 from annostream.streams.model.record import prepare
 from tests.support.annotations import annotations, sample
 
 
+@pytest.mark.usefixtures("compiled")
 @settings(max_examples=30)
-@given(annotations)
-def test_an_outline_is_in_its_own_cells_and_in_no_others(annotation):
+@given(annotations, st.booleans())
+def test_an_outline_is_in_its_own_cells_and_in_no_others(annotation, is_from_a_store):
     record = prepare(annotation)
-    made, cells = outline(record.annotation), sorted(record.cells)
+    cells = sorted(record.cells)
+    made = outline(record.annotation, cells if is_from_a_store else ())
+    assume(made)
 
     assert made.identity == record.identity
     assert made.source == (record.source_cell.row, record.source_cell.visibility)

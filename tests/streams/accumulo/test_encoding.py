@@ -8,6 +8,7 @@ from annostream.streams.accumulo import encoding, thrift
 from annostream.streams.accumulo.tablets import NEWEST, KeySpan
 from annostream.streams.accumulo.thrift import binary, boolean, i32, i64, struct
 from annostream.streams.cells import Cell, CellGroup, CellGroups, ConditionalMutation
+from annostream.streams.codec import core
 
 pytestmark = pytest.mark.usefixtures("either_path")
 
@@ -139,12 +140,11 @@ def similar_cells(draw):
 
 
 @given(cell_lists | similar_cells(), st.booleans())
-def test_the_fast_decoder_reads_what_the_plain_codec_does(cells, shorten):
+def test_scan_results_read_back(cells, shorten):
     data = b"before" + scan_result(cells, shorten=shorten)
-    assert encoding.read_cells_plainly(data, 6) == (cells, len(data))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(encoding, "read_cells_plainly")
-        assert encoding.read_cells(data, 6) == (cells, len(data))
+    assert encoding.read_cells(data, 6) == (cells, len(data))
+    if core.compiled:
+        assert core.compiled.read_cells(data, 6, Cell) == (cells, len(data))
 
 
 @given(cell_lists, st.sampled_from(["extra_in_key", "extra_in_entry"]), st.sampled_from([6, 30]))

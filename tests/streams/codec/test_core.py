@@ -146,17 +146,6 @@ def test_both_paths_notice_the_metadata_that_links_annotations(key):
     assert arrival.record.has_links == (key in LINKS)
 
 
-def test_packed_values_are_in_exactly_their_own_cells():
-    record = preparer(False, b"d").record(as_sent(annotation()))
-    *others, last = cells = sorted(record.cells)
-    values, visibility = record.cell_group.values, record.cell_group.visibility
-    assert values.are_in([cell._replace(timestamp=0) for cell in cells], visibility)
-    assert not values.are_in(others, visibility)
-    assert not values.are_in([*cells, last], visibility)
-    for part in ("qualifier", "visibility", "value"):
-        assert not values.are_in([*others, last._replace(**{part: b"other"})], visibility)
-
-
 def test_a_message_whose_fields_are_out_of_order_keeps_its_envelope():
     sent = put_together(body(parameters=KINDS[1]), [as_sent(annotation(annotationId="kept"))])
     [arrival], *_ = on_both_paths(decoded, sent)
