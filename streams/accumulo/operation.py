@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 0.5
+_TICK_SECONDS = 0.5
 
 
 class Operation:
@@ -39,13 +40,33 @@ class Operation:
         self._table = table
         self._auths = auths
         self._table_id: str | None = None
-        self._deadline = 0.0
+        self._deadline = self._next_tick = 0.0
+        self._ticker: asyncio.TimerHandle | None = None
         self._pause = _FIRST_PAUSE
 
     async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat the attempt while its faults are transient, until the timeout."""
-        self._deadline = monotonic() + self._cluster.timeout
-        self._pause = _FIRST_PAUSE
+        self._next_tick = monotonic()
+        self._deadline, self._pause = self._next_tick + self._cluster.timeout, _FIRST_PAUSE
+        self._tick()
+        try:
+            return await self._repeat(attempt)
+        finally:
+            self._stop_ticking()
+
+    def _tick(self) -> None:
+        """Time in which the event loop stood still, as behind a pager, is not the server's."""
+        self._stop_ticking()
+        now = monotonic()
+        self._deadline += max(0, now - self._next_tick)
+        self._next_tick = now + _TICK_SECONDS
+        self._ticker = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+
+    def _stop_ticking(self) -> None:
+        if self._ticker:
+            self._ticker.cancel()
+
+    async def _repeat(self, attempt: Callable[[], Awaitable[T]]) -> T:
         while True:
             try:
                 return await attempt()
@@ -72,6 +93,7 @@ class Operation:
 
     def check_time(self) -> None:
         """A scan that is stuck on its server answers for ever, each time with nothing."""
+        self._tick()
         if monotonic() > self._deadline:
             raise Transient("a tablet server is still scanning. Its log says if a file is damaged")
 
@@ -86,6 +108,7 @@ class Operation:
                 await self._wait(fault)
 
     async def _wait(self, fault: Transient) -> None:
+        self._tick()
         left = self._deadline - monotonic()
         if left <= 0:
             raise self._unavailable(f"after {self._cluster.timeout:g} s, {fault}") from fault
@@ -162,5 +185,9 @@ async def on_each_server(
         await call_one(*work)
     else:
         await gather_or_cancel(*map(call_one, work))
-    if faults:
-        raise faults[0]
+    try:
+        if faults:
+            raise faults[0]
+    finally:
+        # The traceback holds this frame, so they would be a cycle that keeps the call's data.
+        faults.clear()

@@ -76,10 +76,13 @@ class Cursor:
         return self._left is None or self._left.empty
 
     async def advance(self, table_id: str) -> list[Cell]:
-        """The next batch, which may be empty. Too many empty ones in a row raise `Stalled`."""
+        """The next batch, which may be empty. Too many empty ones in a row raise `Stalled`.
+
+        After a cancellation, the cursor can only be closed.
+        """
         if self._left is None or self._left.empty:
             return []
-        # Taken out first: after a fault or a cancellation, nobody knows where the session stands.
+        # Taken out first: after a fault, nobody knows where the session stands.
         session, self._session = self._session, None
         left = self._left
         tablet = session[0] if session else await self._locator.locate(table_id, left.start[0])
@@ -95,6 +98,9 @@ class Cursor:
                 scan_id, result = await self._start(tablet, within)
         except Transient:
             self._locator.forget(tablet)
+            raise
+        except asyncio.CancelledError:
+            self._session, self._left = session, None
             raise
         cells: list[Cell] = result.get(1, [])
         if result[2]:

@@ -25,9 +25,15 @@ async def gather_or_cancel(*calls: Awaitable[T]) -> list[T]:
         await asyncio.wait([together])
         return together.result()
     finally:
-        for task in tasks:
-            task.cancel()
+        _cancel(tasks)
         await asyncio.gather(together, *tasks, return_exceptions=True)
+        # An error's traceback holds this frame. In a cycle, it would keep every caller's data.
+        del calls, tasks, together
+
+
+def _cancel(tasks: Iterable[asyncio.Future[T]]) -> None:
+    for task in tasks:
+        task.cancel()
 
 
 async def chain_ahead(

@@ -7,8 +7,7 @@ from contextlib import aclosing
 
 import pytest
 
-from annostream.streams.accumulo import Client, Permission, operation
-from annostream.streams.accumulo import connection as connection_module
+from annostream.streams.accumulo import Client, Permission
 from annostream.streams.accumulo.connection import Connection
 from annostream.streams.accumulo.rpc import Lost, RefusalKind, Refused
 from annostream.streams.cells import Cell, ConditionalMutation, Mutation, Range, Verdict
@@ -210,25 +209,20 @@ async def test_a_split_in_mid_scan_neither_skips_nor_repeats(client, admin, tabl
 
 
 @pytest.mark.parametrize("pattern", [None, Pattern([Clause(family="f")])], ids=["scan", "search"])
-async def test_a_reader_may_block_for_longer_than_the_timeout(client, table, monkeypatch, pattern):
+async def test_a_reader_may_block_for_longer_than_the_timeout(client, table, calls, pattern):
     await client.write(table, plain(cells(range(1000))))
-    read = Connection._read_frame
-    asked = []
+    client._cluster.timeout = 1.5
 
-    async def read_late(connection):
-        asked.append(connection)
-        if len(asked) == 3:
-            # As if the reader had blocked the loop for an hour while this call was under way.
-            for module in (connection_module, operation):
-                monkeypatch.setattr(module, "monotonic", lambda: time.monotonic() + 3600)
-            raise TimeoutError
-        return await read(connection)
+    async def block(connection):
+        time.sleep(2)
+        await asyncio.sleep(0.01)
+        await lose_reply(connection)
 
-    monkeypatch.setattr(Connection, "_read_frame", read_late)
+    calls.after["continueScan"] = block
     how = (table, Range(), ())
     batches = client.search(*how, pattern) if pattern else client.scan(*how)
     assert [cell async for batch in batches for cell in batch] == cells(range(1000))
-    assert len(asked) > 3
+    assert not calls.after
 
 
 @pytest.mark.parametrize("fault", ["split", "lost reply"])

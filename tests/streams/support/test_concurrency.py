@@ -1,7 +1,9 @@
 """Concurrent calls, and cutting streams into bounded groups."""
 
 import asyncio
-from contextlib import aclosing
+import gc
+import weakref
+from contextlib import aclosing, suppress
 
 import pytest
 from hypothesis import given
@@ -115,3 +117,25 @@ async def test_reading_ahead_begins_with_the_second_item_and_ends_with_its_reade
         assert 2 in events
     assert events[-1] == "closed"
     assert len(events) <= 5
+
+
+async def test_a_failed_call_frees_its_data_without_the_garbage_collector():
+    class Batch:
+        pass
+
+    async def fail(batch):
+        raise ValueError
+
+    async def call(batch):
+        await gather_or_cancel(asyncio.sleep(60), fail(batch))
+
+    gc.disable()
+    try:
+        held = weakref.ref(batch := Batch())
+        with suppress(ValueError):
+            await call(batch)
+        del batch
+        await asyncio.sleep(0)
+        assert held() is None
+    finally:
+        gc.enable()
