@@ -5,8 +5,10 @@ Only a conflict costs these reads. The rules are in `model/conflicts.py`.
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import starmap
+
+from msgspec.structs import replace
 
 from annostream.streams.cells import Cell
 from annostream.streams.codec.decoder import Arrival, Rejected

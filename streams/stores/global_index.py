@@ -158,7 +158,7 @@ class GlobalIndex:
         self, table: str, columns: Iterable[_Column], auths: Collection[str]
     ) -> dict[_Key, Cell]:
         spans = [Range(Key(*key), Key(*key[:2], key[2] + b"\0")) for key in sorted(set(columns))]
-        return {cell[:4]: cell for cell in await self._store.lookup(table, spans, auths)}
+        return {cell[:4]: cell for cell in reversed(await self._store.lookup(table, spans, auths))}
 
     async def _complete(self, lists: dict[_Key, set[str]], auths: Collection[str]) -> None:
         """Add the uids that the field index has, which another ingest may have written."""

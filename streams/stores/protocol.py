@@ -83,6 +83,9 @@ class Store(Protocol):
     async def lookup(
         self, table: str, spans: Sequence[Range], auths: Collection[str]
     ) -> list[Cell]:
-        """The visible cells of many small ranges, sorted, each cell once."""
+        """The visible cells of many small ranges, sorted, each cell once.
+
+        If a table keeps several versions of a cell, the newest comes first, as in a scan.
+        """
 
     async def close(self) -> None: ...

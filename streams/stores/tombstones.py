@@ -239,7 +239,8 @@ class Tombstones:
         spans = [layout.kept_span(own) for own in tombstones if not (own.content or own.erased)]
         if not spans:
             return list(tombstones)
-        kept = {c[:4]: c.value for c in await self._store.lookup(self._table, spans, auths)}
+        cells = await self._store.lookup(self._table, spans, auths)
+        kept = {cell[:4]: cell.value for cell in reversed(cells)}
         return [
             replace(own, content=own.content or kept.get(layout.kept_cell(own)[:4], b""))
             for own in tombstones
@@ -256,7 +257,7 @@ class Tombstones:
         }
         found, spans = list(tombstones), list(set(map(layout.only, wanted.values())))
         cells = await self._store.lookup(self._table, spans, auths) if spans else []
-        values = {cell[:3]: cell.value for cell in cells}
+        values = {cell[:3]: cell.value for cell in reversed(cells)}
         for at, cell in wanted.items():
             if value := values.get(cell[:3]):
                 found[at] = replace(found[at], replacement=stored_replacement(value))
