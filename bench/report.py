@@ -49,6 +49,8 @@ def print_table(report: Report) -> None:
             *(format(known[c.key], c.format) if c.key in known else "" for c in report.columns)
         )
     console = Console(highlight=False, markup=False)
+    whole = console.measure(table, options=console.options.update_width(10_000)).maximum
+    console.width = max(console.width, whole)
     console.print(table)
     for note in report.notes:
         console.print(note)
