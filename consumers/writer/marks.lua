@@ -2,7 +2,7 @@
 -- marks, joined. `find` returns the last 14 bytes of each mark that is set.
 --
 -- KEYS[1]:P:N is the set of the marks that were set in period P, and whose first byte gives N. A
--- call to Redis costs as much as ten marks in it, so the sets are few. Redis serves nobody while it
+-- call to Redis costs more than a mark in it does, so the sets are few. Redis serves nobody while it
 -- frees one, so those of a period expire one after another, when they are no longer read.
 local MARK_BYTES, SETS, PERIODS = 16, 64, 4
 

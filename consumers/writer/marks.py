@@ -21,6 +21,7 @@ _LUA = Path(__file__).with_suffix(".lua").read_bytes()
 # Redis serves nobody else while a script runs.
 _CALL_MARKS = 2000
 _MEMBER = slice(2, None)
+"""The part of a mark that `marks.lua` keeps in a set."""
 
 
 def marks_of(arrivals: Sequence[Arrival]) -> list[bytes]:

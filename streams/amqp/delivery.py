@@ -33,7 +33,7 @@ class Delivery(NamedTuple):
     @property
     def federated(self) -> bool:
         """The broker's federation plugin brought it."""
-        # Not `in`, which first tries to take the bytes for a number, and costs five times as much.
+        # Not `in`, which first tries to take the bytes for a number, and raises and drops an error.
         if self.header.find(_FEDERATION) < 0:
             return False
         properties = self._properties()

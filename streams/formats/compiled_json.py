@@ -32,8 +32,9 @@ def line_of(data: bytes) -> bytes | None:
 
 def annotation_in(line: str) -> tuple[Annotation | None, bytes]:
     """What `from_dict` gives, and its bytes, if the line is spelled as protobuf spells it."""
-    text = line.encode(errors="surrogatepass")
-    data = _json(core.compiled.Json).parse(text) if core.compiled else None
+    if core.compiled is None:
+        return None, b""
+    data = _json(core.compiled.Json).parse(line.encode(errors="surrogatepass"))
     return (own, data) if data and is_tidy(own := Annotation.FromString(data)) else (None, b"")
 
 

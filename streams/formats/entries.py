@@ -10,7 +10,7 @@ from annostream.streams.support.text import mention
 EMPTY = "the file is empty. Check the program that wrote it."
 
 
-# Not frozen, which would make it four times as slow to create.
+# Not frozen, which would make it slower to create.
 @dataclass(slots=True)
 class Entry:
     """An annotation as a file has it: parsed, but not yet validated or hashed."""
