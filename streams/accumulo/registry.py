@@ -4,9 +4,10 @@ import asyncio
 import json
 import random
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 from kazoo.client import KazooClient
 from kazoo.exceptions import KazooException, NoAuthError, NoNodeError
@@ -16,6 +17,8 @@ from annostream.streams.accumulo.rpc import Transient
 from annostream.streams.accumulo.tablets import Server
 from annostream.streams.errors import Misconfigured, Unavailable
 from annostream.streams.support.concurrency import gather_or_cancel
+
+T = TypeVar("T")
 
 _RECONNECT = {"max_tries": -1, "delay": 0.05, "max_delay": 1.0}
 _INSTANCES = "/accumulo/instances"
@@ -40,6 +43,7 @@ class ZooKeeper:
         self._connected = asyncio.Event()
         self._closed = False
         self._known: dict[tuple[str, str], Any] = {}
+        self._absences = 0
 
     async def node(self, path: str) -> Node | None:
         if (found := await self._read("get_async", path)) is None:
@@ -48,6 +52,20 @@ class ZooKeeper:
 
     async def children(self, path: str, *, fresh: bool = False) -> list[str]:
         return list(await self._read("get_children_async", path, fresh=fresh) or ())
+
+    async def derived(
+        self, name: str, derive: Callable[[], Awaitable[T | None]], *, trusts_none: bool
+    ) -> T | None:
+        """What `derive` works out from nodes, cached for as long as they all are."""
+        known, absences, key = self._known, self._absences, ("derived", name)
+        if key not in known or (known[key] is None and not trusts_none):
+            found = await derive()
+            if absences == self._absences:
+                known[key] = found
+            else:
+                known.pop(key, None)
+            return found
+        return cast(T | None, known[key])
 
     def forget(self, _event: object = None) -> None:
         """Kazoo's threads call this too. A read under way then fills a dict that nobody uses."""
@@ -71,6 +89,7 @@ class ZooKeeper:
                 found = await _outcome(getattr(client, request)(path, watch=self.forget))
         except NoNodeError:
             # No watch is left on a missing node, so its absence cannot be remembered.
+            self._absences += 1
             return None
         except NoAuthError as error:
             raise Misconfigured(
@@ -189,14 +208,15 @@ class Registry:
         return instance_id
 
     async def table(self, name: str, *, fresh: bool = True) -> Table | None:
+        """Unless `fresh`, a table's absence is cached too, until ZooKeeper reports a change."""
+        find = partial(self._find_table, name, fresh)
+        return await self._zookeeper.derived(f"table {name}", find, trusts_none=not fresh)
+
+    async def _find_table(self, name: str, fresh: bool) -> Table | None:
         if (hint := self._table_ids.get(name)) and (table := await self._table_if(hint, name)):
             return table
         # Usually fresh, since a table that was just made must not be called missing.
         ids = await self._children("tables", fresh=fresh)
-        if not fresh:
-            # The names are remembered too, so this spares a task for each table.
-            bare = name.rpartition(".")[2]
-            ids = [each for each in ids if await self._text(f"tables/{each}/name") == bare]
         for table in await gather_or_cancel(*(self._table_if(each, name) for each in ids)):
             if table:
                 self._table_ids[name] = table.id

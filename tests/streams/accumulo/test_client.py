@@ -4,11 +4,13 @@ import asyncio
 import time
 import uuid
 from contextlib import aclosing
+from functools import partial
 
 import pytest
 
 from annostream.streams.accumulo import Client, Permission
 from annostream.streams.accumulo.connection import Connection
+from annostream.streams.accumulo.registry import ZooKeeper
 from annostream.streams.accumulo.rpc import Lost, RefusalKind, Refused
 from annostream.streams.cells import Cell, ConditionalMutation, Mutation, Range, Verdict
 from annostream.streams.errors import Misconfigured, MissingTable, Unavailable
@@ -167,6 +169,25 @@ async def test_a_small_call_takes_one_round_trip_once_warm(client, admin, table,
     assert await client.lookup(table, spans[:1], ()) == cells([1])
     assert await client.write_if_absent(table, if_absent(cells([3])), ()) == [Verdict.ACCEPTED]
     assert calls == ["startMultiScan", "startScan", "conditionalUpdate"]
+
+
+async def test_what_is_derived_from_zookeeper_is_cached_unless_a_node_is_missing(any_accumulo):
+    reads = []
+
+    async def read(path):
+        reads.append(path)
+        return await zookeeper.node(path)
+
+    zookeeper = ZooKeeper(login_of(any_accumulo)["zookeepers"], 30)
+    try:
+        await zookeeper.node("/")
+        for path in ("/accumulo", "/absent") * 2:
+            await zookeeper.derived(path, partial(read, path), trusts_none=True)
+        zookeeper.forget()
+        await zookeeper.derived("/accumulo", partial(read, "/accumulo"), trusts_none=True)
+    finally:
+        await zookeeper.close()
+    assert reads == ["/accumulo", "/absent", "/absent", "/accumulo"]
 
 
 async def test_a_split_in_mid_write_loses_nothing(client, admin, table, calls):
