@@ -5,6 +5,7 @@ command runs alone, in a process of its own, over the same annotations.
 """
 
 import asyncio
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
@@ -22,12 +23,15 @@ from bench.harness import Harness
 from bench.report import Column, Report, Row
 
 _WRITER = "writer, one a message"
+# A copy of the region's own settings, which the command takes for another region's.
+_PEER = "peer.toml"
 _INPUTS = ("new.jsonl", "new.pb")
 # Each with the key of its summary that counts the annotations.
 _COMMANDS = {
     "replay journal": "published",
     "verify journal": "checked",
     "verify store": "checked",
+    f"verify store:{_PEER}": "checked",
     "export store -o all.jsonl": "annotations",
     "export store -o all.pb": "annotations",
     **{f"publish {name}": "published" for name in _INPUTS},
@@ -53,6 +57,7 @@ def run(harness: Harness) -> Report:
     for repeat in range(harness.options.repeats):
         with harness.region(loaded=False) as region:
             writer = _store(harness, region, sent)
+            shutil.copy(region.config, folder / _PEER)
             results[_WRITER].append(writer)
             for command in _COMMANDS:
                 figures = _measure(command, region, folder, len(sent))

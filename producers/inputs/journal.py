@@ -9,7 +9,7 @@ from annostream.producers.inputs.protocol import Gap, InputBatch, Position, Tagg
 from annostream.producers.inputs.retracted import JournalTombstones
 from annostream.producers.reporting import Notify
 from annostream.streams.amqp.journal import Journal, JournalMessage
-from annostream.streams.codec.messages import MAX_PACKED_BYTES, decode_message
+from annostream.streams.codec.messages import MAX_PACKED_BYTES, decode_message, taken_apart
 from annostream.streams.errors import BadInput
 from annostream.streams.formats.entries import Entry, Refusal, locate
 from annostream.streams.model.envelope import ID_TYPE, REGION_ID
@@ -126,9 +126,10 @@ class JournalInput:
         tags = {name: given[name].strip() for name in (REGION_ID, ID_TYPE) if name in given}
         if self._where.origins and tags.get(REGION_ID) not in self._where.origins:
             return {}, []
+        each = zip(decoded.annotations[:], taken_apart(message.body)[1], strict=True)
         return tags, [
-            Entry(annotation, locate(place, number, annotation.documentId))
-            for number, annotation in enumerate(decoded.annotations[:], 1)
+            Entry(annotation, locate(place, number, annotation.documentId), data=data)
+            for number, (annotation, data) in enumerate(each, 1)
         ]
 
 

@@ -6,24 +6,26 @@ is invalid, missing or different.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from enum import Enum
-from functools import partial
-from itertools import chain
-from operator import itemgetter
-from typing import NamedTuple, cast
+from itertools import chain, compress, starmap
+from operator import attrgetter, is_, itemgetter
+from typing import TypeVar, cast
+
+from msgspec import Struct
 
 from annostream.streams.cells import Cell, CellGroup, Range
 from annostream.streams.codec.records import PackedValues, compiled_record
+from annostream.streams.formats.entries import Entry
 from annostream.streams.model import layout
 from annostream.streams.model.arrivals import Fate, Held, judge, with_own_id
-from annostream.streams.model.identity import Identity
 from annostream.streams.model.limits import Oversized
 from annostream.streams.model.metadata import ANALYTIC, source_of
 from annostream.streams.model.record import Record
 from annostream.streams.model.tombstones import parents_of
 from annostream.streams.model.validation import VISIBILITY
+from annostream.streams.model.visibility import satisfies
 from annostream.streams.proto.annotation_pb2 import Annotation
 from annostream.streams.settings.schema import TableSettings
 from annostream.streams.stores.conflicts import settled
@@ -34,34 +36,43 @@ from annostream.streams.stores.reader import Reader
 from annostream.streams.stores.tombstones import HeadFinder, tombstones_in
 from annostream.streams.support.concurrency import gather_or_cancel
 
+T = TypeVar("T")
+
 # A cell's qualifier, visibility and value.
 _CONTENT = itemgetter(2, 3, 5)
+_KEY = attrgetter("key")
 
 _MAX_REMEMBERED_SOURCES = 50_000
-# A tablet server gives a lookup one thread, so a batch goes as several at once.
-_LOOKUPS_AT_ONCE = 4
+# A tablet server gives a lookup one thread, so a batch goes as several at once. The cells of so
+# few are compared while they are still in the CPU's cache.
+_PER_LOOKUP = 250
 _SWEPT_PER_WANTED = 3
-_BATCHES_BETWEEN_FAILED_SWEEPS = 20
+_SHARES_BETWEEN_FAILED_SWEEPS = 80
 
-_Read = Callable[[str, Sequence[Identity]], Awaitable[list[Cell]]]
 SourceKey = tuple[bytes, bytes]
 """A hash and a visibility. Copies differ in their date too, but only the newest is kept."""
 
 
-class Outline(NamedTuple):
+class Outline(Struct, gc=False):
     """The cells that an annotation was read from, or that the compiled core gives it."""
 
-    identity: Identity
+    annotation: Annotation
+    key: layout.AnnotationKey
     cells: CellGroup | Sequence[Cell]
     """Their timestamp does not count: it repeats the created_date in one of them."""
+    visibility: bytes
     source: SourceKey | None
-    cell_count: int
 
     @property
-    def key(self) -> Hashable:
-        cells = self.cells
-        row, family = cells[:2] if isinstance(cells, CellGroup) else cells[0][:2]
-        return row, family, self.identity.annotation_id.encode()
+    def cell_count(self) -> int:
+        return len(self.annotation.segments) + len(self.annotation.metadata) + 2
+
+    def is_cleared(self, auths: frozenset[str]) -> bool:
+        """With its source. What has no visibility is cleared for nobody."""
+        for label in (self.visibility, self.source[1]) if self.source else (self.visibility,):
+            if not (label and satisfies(label, auths)):
+                return False
+        return True
 
     def is_in(self, stored: list[Cell]) -> bool:
         """`stored` are the sorted cells under its identity."""
@@ -71,22 +82,28 @@ class Outline(NamedTuple):
         return stored == cells or list(map(_CONTENT, stored)) == sorted(map(_CONTENT, cells))
 
 
-def outline(annotation: Annotation, read_from: Sequence[Cell] = ()) -> Outline | None:
-    """None if it has no id, or if it was not read from a store and the core does not take it."""
-    source, inline = None, annotation.source
+def outline(entry: Entry, auths: frozenset[str]) -> Outline | None:
+    """None if `auths` do not see all of it, or if neither a store nor the core gives its cells."""
+    own = _as_read(entry) if entry.cells else _as_prepared(entry)
+    return own if own and own.is_cleared(auths) else None
+
+
+def _as_read(entry: Entry) -> Outline | None:
+    annotation, source = entry.annotation, None
     if annotation.HasField("source"):
+        inline = annotation.source
         source = inline.analyticSourceHash.encode(), inline.metadata.get(VISIBILITY, "").encode()
-    identity = Identity(
-        annotation.shard,
-        annotation.dataType,
-        annotation.uid,
-        annotation.annotationType,
-        annotation.annotationId,
-    )
-    record = None if read_from else compiled_record(annotation, keep_ids=True)
-    cells = record.cell_group if record else read_from
-    count = len(read_from) or len(annotation.segments) + len(annotation.metadata) + 2
-    return Outline(identity, cells, source, count) if cells and identity.annotation_id else None
+    key = layout.annotation_key(entry.cells[0])
+    visibility = annotation.metadata.get(VISIBILITY, "").encode()
+    return Outline(annotation, key, entry.cells, visibility, source) if key[2] else None
+
+
+def _as_prepared(entry: Entry) -> Outline | None:
+    if (record := compiled_record(entry.annotation, entry.data, keep_ids=True)) is None:
+        return None
+    key, cells = layout.annotation_key(record.condition_cell), record.cell_group
+    source = _key(record.source_cell) if record.source_cell else None
+    return Outline(entry.annotation, key, cells, cells.visibility, source)
 
 
 class Presence(Enum):
@@ -112,7 +129,11 @@ _NOT_STORED = (Presence.MISSING, Presence.DIFFERENT)
 class Comparer:
     """Compares batches of annotations with what these authorizations see in the store."""
 
-    def __init__(self, store: Store, names: TableSettings, auths: frozenset[str]) -> None:
+    def __init__(
+        self, store: Store, names: TableSettings, auths: frozenset[str], *, is_input: bool = False
+    ) -> None:
+        """`is_input` says that the outlines were read from this store, with the same `auths`."""
+        self._is_input = is_input
         self._store = store
         self._names = names
         self._reader = Reader(store, names)
@@ -126,26 +147,38 @@ class Comparer:
     async def hold_exactly(self, outlines: Sequence[Outline | None]) -> list[bool]:
         """For each, whether its cells and its source are stored. False means unknown."""
         known = list(filter(None, outlines))
-        most_cells = _SWEPT_PER_WANTED * sum(each.cell_count for each in known)
-        read = partial(self._sweep_or_look_up, most_cells=most_cells)
         # Asking for a table that is absent costs a round trip. `findings` sees one made since.
-        tables = self._first_tables = self._first_tables or await self._reader.annotation_tables()
-        copies = await self._copies(tables, [each.identity for each in known], read)
+        self._first_tables = self._first_tables or await self._reader.annotation_tables()
+        # In order, so that no two shares read the same blocks.
+        in_order = sorted(known, key=_KEY)
+        came_sorted = all(map(is_, known, in_order))
+        checks = (self._held(share, came_sorted) for share in _shares(in_order))
+        held = set(chain.from_iterable(await gather_or_cancel(*checks)))
         absent = await self._absent_sources({each.source for each in known if each.source})
         return [
-            each is not None
-            and each.source not in absent
-            and (held := copies.get(each.key)) is not None
-            and all(map(each.is_in, held))
-            for each in outlines
+            own is not None and id(own) in held and own.source not in absent for own in outlines
         ]
+
+    async def _held(self, share: Sequence[Outline], came_sorted: bool) -> list[int]:
+        """The `id` of each whose cells are stored, in every table that has any under its key."""
+        if self._is_input and len(self._first_tables) == 1:
+            return list(map(id, share))
+        found: dict[int, bool] = {}
+        for table in self._first_tables:
+            cells = await self._sweep(table, share) if came_sorted else None
+            if cells is None:
+                cells = await self._look_up(table, map(_KEY, share))
+            stored = dict(layout.by_annotation(cells))
+            for own in share:
+                if copy := stored.get(own.key):
+                    found[id(own)] = found.get(id(own), True) and own.is_in(copy)
+        return list(compress(found, found.values()))
 
     async def findings(
         self, records: Sequence[Record], began_here: Sequence[bool], *, have_own_ids: bool = False
     ) -> list[tuple[Record, Presence]]:
         """Each record as the writer would take it, which may be under another id, in order."""
-        tables = await self._reader.annotation_tables() if records else []
-        copies = await self._copies(tables, [record.identity for record in records], self._look_up)
+        copies = await self._copies(records)
         absent = await self._absent_sources({_key(r.source_cell) for r in records if r.source_cell})
         heads = await self._heads.of([record.identity for record in records], self._auths)
         parents = [parents_of(r.annotation) if r.has_links else () for r in records]
@@ -193,52 +226,38 @@ class Comparer:
         found = await self.findings([*changed.values()], [False] * len(changed), have_own_ids=True)
         return dict(zip(changed, found, strict=True))
 
-    async def _copies(
-        self, tables: Sequence[str], identities: Sequence[Identity], read: _Read
-    ) -> dict[Hashable, list[list[Cell]]]:
-        """The cells under each identity, and maybe others, once for every table that has any."""
+    async def _copies(self, records: Sequence[Record]) -> dict[Hashable, list[list[Cell]]]:
+        """The cells under each one's identity, once for every table that has any."""
+        keys = sorted({layout.annotation_key(record.condition_cell) for record in records})
         copies: dict[Hashable, list[list[Cell]]] = defaultdict(list)
-        for table in tables if identities else ():
-            for key, own in layout.by_annotation(await read(table, identities)):
-                copies[key].append(own)
+        for table in await self._reader.annotation_tables() if keys else ():
+            for cells in await gather_or_cancel(*(self._look_up(table, s) for s in _shares(keys))):
+                for key, own in layout.by_annotation(cells):
+                    copies[key].append(own)
         return copies
 
-    async def _sweep_or_look_up(
-        self, table: str, identities: Sequence[Identity], most_cells: int
-    ) -> list[Cell]:
-        cells = await self._sweep(table, identities, most_cells)
-        return await self._look_up(table, identities) if cells is None else cells
-
-    async def _sweep(
-        self, table: str, identities: Sequence[Identity], most_cells: int
-    ) -> list[Cell] | None:
+    async def _sweep(self, table: str, share: Sequence[Outline]) -> list[Cell] | None:
         """All from the first to the last, which costs no seeks. None if that is too much.
 
         It pays when the input is another store, whose annotations come in key order.
         """
-        if identities != sorted(identities):
-            return None
         if self._sweeps_to_skip[table]:
             self._sweeps_to_skip[table] -= 1
             return None
-        first, last = map(layout.annotation_span, (identities[0], identities[-1]))
+        first, last = (Range.of_qualifiers(*own.key) for own in (share[0], share[-1]))
+        most_cells = _SWEPT_PER_WANTED * sum([own.cell_count for own in share])
         cells: list[Cell] = []
         scan = self._store.scan(table, Range(first.start, last.stop), self._auths)
         async with aclosing(scan) as batches:
             async for batch in batches:
                 cells += batch
                 if len(cells) > most_cells:
-                    self._sweeps_to_skip[table] = _BATCHES_BETWEEN_FAILED_SWEEPS
+                    self._sweeps_to_skip[table] = _SHARES_BETWEEN_FAILED_SWEEPS
                     return None
         return cells
 
-    async def _look_up(self, table: str, identities: Sequence[Identity]) -> list[Cell]:
-        # Each once and in order, so that no two lookups read the same cells, or the same blocks.
-        spans = list(map(layout.annotation_span, sorted(set(identities))))
-        size = len(spans) // _LOOKUPS_AT_ONCE + 1
-        shares = [spans[at : at + size] for at in range(0, len(spans), size)]
-        found = await gather_or_cancel(*(self._store.lookup(table, s, self._auths) for s in shares))
-        return list(chain.from_iterable(found))
+    async def _look_up(self, table: str, keys: Iterable[layout.AnnotationKey]) -> list[Cell]:
+        return await self._store.lookup(table, [*starmap(Range.of_qualifiers, keys)], self._auths)
 
     async def _absent_sources(self, keys: set[SourceKey]) -> set[SourceKey]:
         if len(self._sources_found) > _MAX_REMEMBERED_SOURCES:
@@ -251,6 +270,11 @@ class Comparer:
             for copy in copies
         )
         return wanted - self._sources_found
+
+
+def _shares(items: Sequence[T]) -> list[Sequence[T]]:
+    count = -(-len(items) // _PER_LOOKUP)
+    return [items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count)]
 
 
 def _is_movable(record: Record, held: Held) -> bool:

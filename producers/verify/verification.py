@@ -1,6 +1,6 @@
 """Finds what an input has that the store lacks or holds otherwise, and can send what it lacks.
 
-Two batches are looked up while the next is read, so memory does not grow with the input.
+Three batches are looked up while the next is read, so memory does not grow with the input.
 """
 
 import asyncio
@@ -46,7 +46,7 @@ from annostream.streams.stores.tables import require_namespace
 from annostream.streams.support.concurrency import rebatch
 
 _BATCH_ANNOTATIONS = 1000
-_BATCHES_AT_ONCE = 2
+_BATCHES_AT_ONCE = 3
 _MAX_REMEMBERED_SOURCES = 50_000
 _REPAIRABLE = (Presence.MISSING, Presence.SOURCE_MISSING)
 _STORED = (Presence.PRESENT, Presence.SOURCE_MISSING)
@@ -120,10 +120,11 @@ async def verify(
         await input.open(None)
         await carrier.send_journal(input)
         await carrier.until_applied(notify)
+        is_input = request.spec == STORE and isinstance(input, StoreInput) and input.auths == held
         verification = Verification(
             selection,
             clearance,
-            Comparer(store, settings.tables, held),
+            Comparer(store, settings.tables, held, is_input=is_input),
             on_difference,
             maybe_rehashed=stamp is None and is_files(request.spec),
         )
@@ -203,14 +204,13 @@ class Verification:
 
     async def _outlines(self, parts: _Parts) -> list[Outline | None]:
         """One for each item. None sends it down the slow path."""
+        items, auths = [item for _, own in parts for item in own], self._clearance.auths
+        assert auths is not None
         outlines: list[Outline | None] = []
-        for item in (item for _, own in parts for item in own):
-            if isinstance(item, Entry) and self._clearance.passes_whole(item):
-                outlines.append(outline(item.annotation, item.cells))
-            else:
-                outlines.append(None)
-            if len(outlines) % YIELD_EVERY == 0:
-                await asyncio.sleep(0)
+        for start in range(0, len(items), YIELD_EVERY):
+            some = items[start : start + YIELD_EVERY]
+            outlines += [outline(own, auths) if isinstance(own, Entry) else None for own in some]
+            await asyncio.sleep(0)
         return outlines
 
     async def _compare(

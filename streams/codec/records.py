@@ -72,10 +72,15 @@ class PackedValues(Mapping[bytes, bytes]):
         return self._all().items()
 
 
-def compiled_record(annotation: Annotation, *, keep_ids: bool = False) -> Record | None:
-    """What `prepare` gives, without changing the annotation. None leaves the work to that."""
+def compiled_record(
+    annotation: Annotation, data: bytes = b"", *, keep_ids: bool = False
+) -> Record | None:
+    """What `prepare` gives, without changing the annotation. None leaves the work to that.
+
+    `data`, if it is at hand, is what the annotation was parsed from.
+    """
     compiled = preparer(keep_ids, SOURCE_FAMILIES[0])
-    return compiled.record(annotation.SerializeToString()) if compiled else None
+    return compiled.record(data or annotation.SerializeToString()) if compiled else None
 
 
 def preparer(keep_ids: bool, source_family: bytes) -> Preparer | None:

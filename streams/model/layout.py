@@ -11,7 +11,7 @@ Every cell has its object's own visibility, and its created_date as the timestam
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -33,6 +33,9 @@ SOURCE_FAMILIES = (b"d", b"data")
 TOMBSTONE_FAMILIES = b"\0retraction\0"
 _VISIBILITY_OF = attrgetter("visibility")
 _USUAL_CELLS = 32
+
+AnnotationKey = tuple[bytes, bytes, bytes]
+"""The row, the family and the id that an annotation's cells share."""
 
 
 class Damaged(NamedTuple):
@@ -108,17 +111,17 @@ def source_cell(source: AnnotationSource, family: bytes, visibility: bytes, time
     return Cell(row, family, qualifier, visibility, timestamp, data)
 
 
-def annotation_key(cell: Cell) -> Hashable:
+def annotation_key(cell: Cell) -> AnnotationKey:
     """Equal for the cells of one annotation id, which are adjacent in a sorted scan."""
     return cell.row, cell.family, cell.qualifier.partition(b"\0")[0]
 
 
-def by_annotation(cells: list[Cell]) -> list[tuple[Hashable, list[Cell]]]:
+def by_annotation(cells: list[Cell]) -> list[tuple[AnnotationKey, list[Cell]]]:
     """Sorted cells, cut wherever `annotation_key` changes, without a look at each.
 
     The cells of tombstones are left out.
     """
-    found: list[tuple[Hashable, list[Cell]]] = []
+    found: list[tuple[AnnotationKey, list[Cell]]] = []
     start = 0
     while start < len(cells):
         row, family, qualifier, _, _, _ = cells[start]

@@ -93,7 +93,7 @@ class HeadFinder:
         self, identities: Collection[Identity], auths: Collection[str], *, together: bool = False
     ) -> Heads:
         """`together` says that they are probably a stretch of what one command retracts."""
-        marked = await self._shards({identity.shard for identity in identities}, auths)
+        marked = await self.shards({identity.shard for identity in identities}, auths)
         spans = [layout.head_span(i) for i in identities if i.shard in marked] if marked else []
         if together:
             return heads_in(await look_up_neighbours(self._store, self._table, spans, auths))
@@ -112,11 +112,11 @@ class HeadFinder:
         self, addresses: Collection[Address], auths: Collection[str]
     ) -> set[Address]:
         """Those on which any annotation has a tombstone."""
-        marked = await self._shards({address.shard for address in addresses}, auths)
+        marked = await self.shards({address.shard for address in addresses}, auths)
         spans = [layout.heads_of_document(own) for own in addresses if own.shard in marked]
         return set(map(address_of, await self._read(spans, auths)))
 
-    async def _shards(self, shards: Collection[str], auths: Collection[str]) -> set[str]:
+    async def shards(self, shards: Collection[str], auths: Collection[str]) -> set[str]:
         rows = await self.rows(sorted(own.encode(errors="surrogatepass") for own in shards), auths)
         return {row.decode() for row in rows}
 
@@ -153,6 +153,8 @@ class Tombstones:
         self, annotations: Sequence[Annotation], auths: Collection[str]
     ) -> list[bool]:
         """For each, whether it is retracted. They must have the ids that they were stored with."""
+        if not await self._heads.shards({own.shard for own in annotations}, auths):
+            return [False] * len(annotations)
         identities = list(map(identity_of, annotations))
         found = await self.of(identities, auths)
         return [

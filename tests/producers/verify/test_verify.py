@@ -5,6 +5,8 @@ import pytest
 import annostream
 from annostream.producers.verify import verification
 from annostream.producers.verify.comparison import Comparer, Presence, outline
+from annostream.streams.cells import by_row
+from annostream.streams.formats.entries import Entry
 from annostream.streams.model.record import prepare
 from tests.producers.replay.support import peer_section, queued_documents
 from tests.support.annotations import documents_of, sample, samples, values_of
@@ -162,11 +164,29 @@ async def test_a_few_are_checked_among_many_others(make_region, monkeypatch):
 
 
 async def test_a_bulk_table_that_is_made_meanwhile_is_looked_in(region):
-    comparer = Comparer(region.store, region.settings.tables, await region.store.authorizations())
-    record = prepare(sample(1))
-    assert await comparer.hold_exactly([outline(record.annotation)]) == [False]
+    auths = await region.store.authorizations()
+    comparer, record = Comparer(region.store, region.settings.tables, auths), prepare(sample(1))
+    assert await comparer.hold_exactly([outline(Entry(record.annotation, ""), auths)]) == [False]
     assert await comparer.findings([record], [True]) == [(record, Presence.MISSING)]
 
     await region.write_directly([sample(1)])
 
     assert await comparer.findings([record], [True]) == [(record, Presence.PRESENT)]
+
+
+async def test_a_store_with_one_table_is_read_once_to_verify_itself(region, monkeypatch):
+    await region.put_through(samples(5))
+    for second_read in ("_sweep", "_look_up"):
+        monkeypatch.delattr(Comparer, second_read)
+    summary, found = await differences(region, "store")
+    assert (summary.checked, found) == (5, [])
+
+
+async def test_a_store_that_verifies_itself_finds_a_damaged_copy_in_its_other_table(region):
+    await region.put_through(samples(3))
+    await region.write_directly([sample(1)])
+    table = region.settings.tables.bulk_annotations
+    [segment] = [cell for cell in await region.cells(table) if cell.value]
+    await region.store.write(table, by_row([segment._replace(value=b"\xff", timestamp=2**50)]))
+    summary, found = await differences(region, "store", on_refusal=lambda _: None)
+    assert (summary.invalid, found) == (1, [("doc-1", "different")])

@@ -54,6 +54,21 @@ fn usual<'a, 'py, T: FromPyObject<'a, 'py>>(object: &'a Object<'py>) -> wire::Us
     object.extract().map_err(|_| wire::Unusual)
 }
 
+/// Some of the parts of each cell, by their places. Taking all six would cost twice as much.
+fn parts_of<'a, const N: usize>(
+    cells: &'a [Bound<PyTuple>],
+    places: [usize; N],
+) -> wire::Usual<Vec<[&'a [u8]; N]>> {
+    let mut found = vec![[&b""[..]; N]; cells.len()];
+    for (cell, own) in cells.iter().zip(&mut found) {
+        for (part, place) in own.iter_mut().zip(places) {
+            let item = cell.get_borrowed_item(place).map_err(|_| wire::Unusual)?;
+            *part = item.extract().map_err(|_| wire::Unusual)?;
+        }
+    }
+    Ok(found)
+}
+
 /// A NamedTuple. Calling one would run Python code, so this uses `tuple.__new__`.
 struct TupleClass {
     class: Py<PyAny>,
@@ -85,7 +100,10 @@ mod _core {
     use crate::amqp::{Delivery, delivery};
     use crate::records::Message;
     use crate::wire::{Reader, pairs, put_bytes, put_text, put_varint};
-    use crate::{Cell, Object, Outcome, TupleClass, hashes, layout, or_none, usual};
+    use crate::{Cell, Object, Outcome, TupleClass, hashes, layout, or_none, parts_of, usual};
+
+    /// The places of a cell's qualifier, visibility and value.
+    const CONTENT: [usize; 3] = [2, 3, 5];
 
     #[pymodule_export]
     use crate::{json::Json, records::Preparer};
@@ -111,11 +129,11 @@ mod _core {
 
     #[pyfunction]
     fn assemble(cells: &Object, visibility_key: &str) -> Option<Vec<u8>> {
-        let cells: Vec<Cell> = usual(cells).ok()?;
-        let (row, family, _, visibility, _, _) = cells.first()?;
-        let key = [row, family, visibility].map(|part| part.as_bytes());
-        let own: Vec<_> = cells.iter().map(|cell| (cell.2.as_bytes(), cell.5.as_bytes())).collect();
-        let is_one = cells.iter().all(|cell| cell.3.is(visibility) || cell.3.as_bytes() == key[2]);
+        let cells: Vec<Bound<PyTuple>> = usual(cells).ok()?;
+        let key = parts_of(cells.get(..1)?, [0, 1, 3]).ok()?[0];
+        let parts = parts_of(&cells, CONTENT).ok()?;
+        let own: Vec<_> = parts.iter().map(|&[qualifier, _, value]| (qualifier, value)).collect();
+        let is_one = parts.iter().all(|part| part[1] == key[2]);
         is_one.then(|| layout::assemble(key, &own, visibility_key).ok())?
     }
 
@@ -132,11 +150,11 @@ mod _core {
     }
 
     #[pyfunction]
-    fn are_packed(cells: Vec<Cell>, visibility: &[u8], packed: &[u8]) -> bool {
-        let mut wanted: Vec<_> = pairs(packed).collect();
-        wanted.sort_unstable();
-        let stored = cells.iter().map(|cell| (cell.2.as_bytes(), cell.5.as_bytes()));
-        stored.eq(wanted) && cells.iter().all(|cell| cell.3.as_bytes() == visibility)
+    fn are_packed(cells: Vec<Bound<PyTuple>>, visibility: &[u8], packed: &[u8]) -> bool {
+        let mut wanted = Vec::with_capacity(cells.len());
+        wanted.extend(pairs(packed).map(|(qualifier, value)| [qualifier, visibility, value]));
+        wanted.sort_by_key(|part| part[0]);
+        parts_of(&cells, CONTENT).is_ok_and(|stored| stored == wanted)
     }
 
     #[pyfunction]
