@@ -101,6 +101,11 @@ def overview(
     for peer in peers:
         problems += _problems_of_peer(peer)
     notes = []
+    if known and known.owed is None:
+        notes.append(
+            "The store cannot be read, so subscriptions and owed messages are not shown. "
+            "`annostream doctor` says why."
+        )
     if gaps and gaps.unseen:
         notes.append(f"An outbox may have a gap that is not shown. {gaps.unseen}")
     if not shared and settings.redis.url:

@@ -162,9 +162,17 @@ async def test_status_shows_depths_and_reasons_and_takes_nothing(make_region):
     assert "0 reading, 3 waiting" in shown.stdout
     assert "3: 2 conflict, 1 other" in shown.stdout
     assert "No writer is reading" in shown.stdout
+    assert "store cannot be read" not in shown.stdout
     assert (data["waiting"], data["parked"], data["stored_per_second"]) == (3, 3, None)
     assert data["parked_by_reason"] == {"conflict": 2, "other": 1}
     assert await reasons_parked(region) == {"conflict": 2, CONTENT: 1}
+
+
+async def test_status_says_when_it_cannot_read_the_store(lite_region):
+    config = lite_region.config_with(tables={"annotations": "absent"})
+    shown = await lite_region.run("status", config=config)
+    assert shown.status == 0
+    assert "The store cannot be read" in shown.stdout
 
 
 async def test_without_a_broker_status_fails_but_watching_goes_on(lite_region):
