@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
@@ -88,8 +89,13 @@ class Tablet(NamedTuple):
         return span, None
 
     def extent(self) -> thrift.Value:
-        parts = enumerate(self[:3], start=1)
-        return thrift.struct({n: thrift.binary(part) for n, part in parts if part is not None})
+        return _extent(*self[:3])
+
+
+@lru_cache(maxsize=4096)
+def _extent(*parts: str | bytes | None) -> thrift.Value:
+    numbered = enumerate(parts, start=1)
+    return thrift.struct({n: thrift.binary(part) for n, part in numbered if part is not None})
 
 
 def end_of(extent: thrift.Struct) -> bytes | None:
