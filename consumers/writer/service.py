@@ -122,7 +122,7 @@ class Writer:
         """
         retry = self._retrier.call
         with self.metrics.committing(batch.last):
-            await self._in_flight.until_committed(batch.awaited)
+            await self._until_storable(batch)
             scope = await retry("find tables", self._tables.scope)
             outcome = await self._write(scope, batch.arrivals)
             await self._in_flight.until_committed(batch.earlier)
@@ -139,6 +139,15 @@ class Writer:
         if hop:
             count_outcomes(hop, batch, outcome)
         self.metrics.count(outcome, announced.invalidations, parked)
+
+    async def _until_storable(self, batch: Batch) -> None:
+        """Wait for the earlier batches that could change what becomes of its arrivals."""
+        in_flight = self._in_flight
+        await in_flight.until_committed(batch.awaited)
+        # A batch ahead may hold the correction that brings a retracted parent back.
+        has_orphans = partial(self._tables.has_orphans, batch.arrivals)
+        if in_flight.committed < batch.earlier and await self._retrier.call("store", has_orphans):
+            await in_flight.until_committed(batch.earlier)
 
     async def _conclude(self, outcome: Outcome) -> None:
         """The rest of a commit, for a batch of tombstones. A restore may have met a conflict."""

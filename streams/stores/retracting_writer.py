@@ -115,6 +115,13 @@ class RetractingWriter:
             for a in corrections
         )
 
+    async def has_orphans(self, arrivals: Sequence[Arrival]) -> bool:
+        """Whether one of them depends on an annotation that is retracted."""
+        linked = [arrival for arrival in arrivals if arrival.record.has_links]
+        if not (linked and self.sees_tombstones):
+            return False
+        return bool(await self._orphans(linked, await self._store.authorizations()))
+
     async def _settle(
         self, arrivals: list[Arrival], events: list[TombstoneEvent], copying: _Keys = frozenset()
     ) -> Outcome:

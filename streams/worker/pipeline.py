@@ -25,6 +25,10 @@ class InFlight:
         It keeps the worker from counting as idle."""
         self._committed = asyncio.Event()
 
+    @property
+    def committed(self) -> int:
+        return self.total - self.count
+
     def add(self) -> None:
         self.count += 1
         self.total += 1
@@ -41,7 +45,7 @@ class InFlight:
 
     async def until_committed(self, total: int) -> None:
         """Return once the first `total` batches are."""
-        while self.total - self.count < total:
+        while self.committed < total:
             self._committed.clear()
             await self._committed.wait()
 

@@ -244,3 +244,14 @@ async def test_it_names_the_peers_that_will_not_get_it(make_region, rabbitmq, un
     for words in ("public will not be told of 1,", "down cannot be asked", "sending to able"):
         assert words in told.text
     assert "hunter2" not in told.text
+
+
+async def test_an_update_does_not_overtake_the_correction_that_it_updates(region):
+    await region.put_through(of_run("bad", *range(25)))
+    async with writing(region):
+        await region.api.retract(BAD, reason="a bad run")
+    corrections = [made(number, "mended", {"run": "bad"}) for number in range(25)]
+    given = [own for n, first in enumerate(corrections) for own in (first, update_of(first, n))]
+    await region.api.publish(given, per_message=1)
+    written = await region.drain(writer={"batch_annotations": 1})
+    assert (written.stored, written.retracted) == (50, 0)
