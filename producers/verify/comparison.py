@@ -20,6 +20,7 @@ from annostream.streams.codec.records import PackedValues, compiled_record
 from annostream.streams.formats.entries import Entry
 from annostream.streams.model import layout
 from annostream.streams.model.arrivals import Fate, Held, judge, with_own_id
+from annostream.streams.model.identity import Identity
 from annostream.streams.model.limits import Oversized
 from annostream.streams.model.metadata import ANALYTIC, source_of
 from annostream.streams.model.record import Record
@@ -62,6 +63,10 @@ class Outline(Struct, gc=False):
     """Their timestamp does not count: it repeats the created_date in one of them."""
     visibility: bytes
     source: SourceKey | None
+
+    @property
+    def identity(self) -> Identity:
+        return Identity._make(b"\0".join(self.key).decode().rsplit("\0", 4))
 
     @property
     def cell_count(self) -> int:
@@ -154,6 +159,7 @@ class Comparer:
         came_sorted = all(map(is_, known, in_order))
         checks = (self._held(share, came_sorted) for share in _shares(in_order))
         held = set(chain.from_iterable(await gather_or_cancel(*checks)))
+        held.difference_update(await self._with_tombstones(known))
         absent = await self._absent_sources({each.source for each in known if each.source})
         return [
             own is not None and id(own) in held and own.source not in absent for own in outlines
@@ -173,6 +179,13 @@ class Comparer:
                 if copy := stored.get(own.key):
                     found[id(own)] = found.get(id(own), True) and own.is_in(copy)
         return list(compress(found, found.values()))
+
+    async def _with_tombstones(self, outlines: Sequence[Outline]) -> list[int]:
+        """The `id` of each whose identity has any. They come first, even if its cells remain."""
+        marked = await self._heads.rows({own.key[0] for own in outlines}, self._auths)
+        identities = {id(own): own.identity for own in outlines if own.key[0] in marked}
+        heads = await self._heads.of(set(identities.values()), self._auths)
+        return [number for number, identity in identities.items() if identity in heads]
 
     async def findings(
         self, records: Sequence[Record], began_here: Sequence[bool], *, have_own_ids: bool = False

@@ -23,6 +23,7 @@ def test_an_outline_is_in_its_own_cells_and_in_no_others(annotation, is_from_a_s
     made = outline(entry, AUTHS)
     assume(made)
 
+    assert made.identity == record.identity
     assert made.key == annotation_key(record.condition_cell)
     assert made.source == (record.source_cell.row, record.source_cell.visibility)
     assert made.is_in(cells)

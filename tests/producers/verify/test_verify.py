@@ -8,6 +8,7 @@ from annostream.producers.verify.comparison import Comparer, Presence, outline
 from annostream.streams.cells import by_row
 from annostream.streams.formats.entries import Entry
 from annostream.streams.model.record import prepare
+from tests.consumers.writer.support import writing
 from tests.producers.replay.support import peer_section, queued_documents
 from tests.support.annotations import documents_of, sample, samples, values_of
 
@@ -190,3 +191,16 @@ async def test_a_store_that_verifies_itself_finds_a_damaged_copy_in_its_other_ta
     await region.store.write(table, by_row([segment._replace(value=b"\xff", timestamp=2**50)]))
     summary, found = await differences(region, "store", on_refusal=lambda _: None)
     assert (summary.invalid, found) == (1, [("doc-1", "different")])
+
+
+@pytest.mark.parametrize("source", ["file", "peer"])
+async def test_a_tombstone_comes_first_even_if_the_cells_are_back(region, make_region, source):
+    peer = await make_region(region="peer")
+    await peer.write_directly(samples(3))
+    await region.put_through(samples(3))
+    async with writing(region):
+        await region.api.retract(annostream.Filter(documents=["doc-1"]), reason="wrong")
+    await region.write_directly([sample(1)])
+    given = region.write_file("all.jsonl", samples(3)) if source == "file" else peer.settings
+    summary, found = await differences(region, given)
+    assert (summary.checked, summary.retracted, found) == (3, 1, [])
