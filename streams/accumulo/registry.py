@@ -215,6 +215,7 @@ class Registry:
     async def _find_table(self, name: str, fresh: bool) -> Table | None:
         if (hint := self._table_ids.get(name)) and (table := await self._table_if(hint, name)):
             return table
+        self._table_ids.pop(name, None)
         # Usually fresh, since a table that was just made must not be called missing.
         ids = await self._children("tables", fresh=fresh)
         for table in await gather_or_cancel(*(self._table_if(each, name) for each in ids)):
