@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from itertools import count
 
 from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from annostream.streams.codec.wire import decode_annotation, document_id_in, is_surely_small
 from annostream.streams.formats.entries import EMPTY, Entry, Refusal, locate
 from annostream.streams.formats.input_file import InputFile
 from annostream.streams.model.limits import Oversized
+from annostream.streams.proto.annotation_pb2 import Annotation
 
 MAX_RECORD_BYTES = 64 * 1024 * 1024
 
@@ -22,6 +24,13 @@ _GIVING_UP = (
 
 class _Unframed(Exception):
     """The next record's length is wrong or cut, so its end is unknown."""
+
+
+def delimited(annotation: Annotation) -> bytes:
+    """With its maps sorted, so that equal exports are equal files."""
+    data = annotation.SerializeToString(deterministic=True)
+    # A field of bytes is a tag of one byte, and then just what is wanted.
+    return BytesValue(value=data).SerializeToString()[1:] or b"\0"
 
 
 def read_delimited(file: InputFile) -> Iterator[Entry | Refusal]:

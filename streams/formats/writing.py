@@ -1,19 +1,18 @@
 """Writing annotation files. A file appears under its name only when it is complete."""
 
 import gzip
-import io
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, ParamSpec, TypeVar, cast
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import msgspec
-from google.protobuf.proto import serialize_length_prefixed
 
 from annostream.streams.errors import Misconfigured
 from annostream.streams.formats.compiled_json import line_of
+from annostream.streams.formats.delimited import delimited
 from annostream.streams.formats.protojson import to_dict
 from annostream.streams.proto.annotation_pb2 import Annotation
 from annostream.streams.support.files import whole_or_absent
@@ -116,8 +115,7 @@ def _open_format(path: Path, stack: ExitStack) -> AnnotationWriter:
         # No name and no time in the header, so that equal exports are equal files.
         file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
     if name.removesuffix(".gz").endswith(".pb"):
-        output = cast(io.BytesIO, file)
-        return AnnotationWriter(lambda annotation: serialize_length_prefixed(annotation, output))
+        return AnnotationWriter(lambda annotation: file.write(delimited(annotation)))
     return _json_lines(file.write)
 
 

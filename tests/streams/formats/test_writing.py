@@ -159,3 +159,10 @@ def test_where_files_need_a_name_an_export_deletes_what_a_killed_one_left(tmp_pa
         export(path, THREE)
         assert running.exists()
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_protobuf_is_written_with_sorted_maps_so_that_equal_exports_are_equal_files(tmp_path):
+    mapped = Annotation(metadata=dict.fromkeys("qwertyuiopasdfghjklzxcvbnm", "v"))
+    path = export(tmp_path / "all.pb", [mapped, Annotation()])
+    data = mapped.SerializeToString(deterministic=True)
+    assert path.read_bytes() == bytes([len(data), 1]) + data + b"\0"
