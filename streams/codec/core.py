@@ -12,7 +12,10 @@ from typing import Any, Protocol
 from annostream.streams.cells import Cell, CellGroup
 from annostream.streams.codec.fingerprint import source_digest
 
-_BUILD = "Install Rust 1.85 or later, and install annostream again."
+_BUILD = (
+    "With Rust 1.85 or later, run `ANNOSTREAM_CORE=required pip install .` in annostream's source, "
+    "which says why if it fails."
+)
 
 
 class Core(Protocol):
