@@ -247,13 +247,13 @@ class TableSettings(Section):
 
 
 class WriterSettings(Section):
-    batch_annotations: PositiveInt = 2000
+    batch_annotations: PositiveInt = 3000
     """The writer commits a batch once it has this many annotations."""
     batch_bytes: PositiveInt = 4 * MIB
     """The writer commits a batch once it has this many bytes of messages."""
     batch_wait: Annotated[float, Field(ge=0)] = 0.002
     """Seconds that the writer waits for more messages before it commits a partial batch."""
-    prefetch: Annotated[int, Field(ge=1, le=65535)] = 10000
+    prefetch: Annotated[int, Field(ge=1, le=65535)] = 15000
     """The most unacknowledged messages that a writer holds. It is fastest with room for five
     batches.
     """
