@@ -37,6 +37,7 @@ _COMMANDS = {
     **{f"publish {name}": "published" for name in _INPUTS},
 }
 _CPU = Column("cpu_us_per_annotation", "CPU µs\neach")
+_ACCUMULO = Column("cpu_us_accumulo", "\nAccumulo")
 _RATIO = Column("times_writer", "Times\nwriter", ".2f")
 _COLUMNS = (Column("command", "Command", "s"), Column("annotations", "Annotations"), RATE, _RATIO)
 _NOTES = (
@@ -60,12 +61,13 @@ def run(harness: Harness) -> Report:
             shutil.copy(region.config, folder / _PEER)
             results[_WRITER].append(writer)
             for command in _COMMANDS:
-                figures = _measure(command, region, folder, len(sent))
+                figures = _measure(harness, command, region, folder, len(sent))
                 figures[_RATIO.key] = figures[RATE.key] / writer[RATE.key]
                 results[command].append(figures)
                 harness.say(f"Repeat {repeat + 1}, {command}: {figures[RATE.key]:,.0f} a second")
     rows = [Row({"command": name, "annotations": len(sent)}, own) for name, own in results.items()]
-    return Report("A whole region, moved or compared", (*_COLUMNS, PEAK, _CPU), rows, _NOTES)
+    columns = (*_COLUMNS, PEAK, _CPU, _ACCUMULO)
+    return Report("A whole region, moved or compared", columns, rows, _NOTES)
 
 
 def _store(harness: Harness, region: LocalRegion, sent: range) -> Figures:
@@ -74,15 +76,18 @@ def _store(harness: Harness, region: LocalRegion, sent: range) -> Figures:
     checks.expect("Stored", summary["stored"], len(sent))
     harness.say(f"The {_WRITER}: {figures[RATE.key]:,.0f} a second")
     harness.tables("flush", *own_tables(region.settings.tables))
-    return {key: figures[key] for key in (RATE.key, PEAK.key)} | {
+    return {key: figures[key] for key in (RATE.key, PEAK.key, _ACCUMULO.key)} | {
         _CPU.key: figures["cpu_us_writer"]
     }
 
 
-def _measure(command: str, region: LocalRegion, folder: Path, count: int) -> Figures:
-    start = execute(["--version"], folder)
+def _measure(
+    harness: Harness, command: str, region: LocalRegion, folder: Path, count: int
+) -> Figures:
+    start, clock = execute(["--version"], folder), harness.server_clocks["accumulo"]
+    before = clock()
     whole = execute(["--config", str(region.config), "--json", *command.split()], folder)
-    key = _COMMANDS[command]
+    key, in_accumulo = _COMMANDS[command], clock() - before
     checks.expect(f"By the summary of {command}", whole.summary[key], count)
     if key == "published":
         checks.expect("Queued", asyncio.run(_take_documents(region.settings.broker)), count)
@@ -90,6 +95,7 @@ def _measure(command: str, region: LocalRegion, folder: Path, count: int) -> Fig
         RATE.key: count / (whole.seconds - start.seconds),
         PEAK.key: whole.peak_bytes / 1e6,
         _CPU.key: 1e6 * (whole.cpu_seconds - start.cpu_seconds) / count,
+        _ACCUMULO.key: 1e6 * in_accumulo / count,
     }
 
 
