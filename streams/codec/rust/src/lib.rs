@@ -54,7 +54,7 @@ fn usual<'a, 'py, T: FromPyObject<'a, 'py>>(object: &'a Object<'py>) -> wire::Us
     object.extract().map_err(|_| wire::Unusual)
 }
 
-/// Some of the parts of each cell, by their places. Taking all six would cost twice as much.
+/// Some of the parts of each cell, by their places. They are borrowed, which is quicker.
 fn parts_of<'a, const N: usize>(
     cells: &'a [Bound<PyTuple>],
     places: [usize; N],
