@@ -1,6 +1,7 @@
 """A TCP proxy on loopback, in front of a test's own server, that fails as a network does."""
 
 import asyncio
+import math
 from contextlib import suppress
 
 from yarl import URL
@@ -17,6 +18,8 @@ class Proxy:
         assert self._target.host == LOOPBACK
         self.forwarded = 0
         """Bytes that reached the server."""
+        self.replies_until = math.inf
+        """Once `forwarded` is above this, replies are held back."""
         self._is_cut = False
         self._allowance = None
         self._flowing = {"requests": asyncio.Event(), "replies": asyncio.Event()}
@@ -103,6 +106,8 @@ class Proxy:
         data = data[: self._allowance]
         sink.write(data)
         self.forwarded += len(data)
+        if self.forwarded > self.replies_until:
+            self.go_silent(replies_only=True)
         if self._allowance is not None:
             self._allowance -= len(data)
             if not self._allowance:

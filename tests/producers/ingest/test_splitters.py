@@ -181,6 +181,6 @@ def test_a_splitter_that_cannot_be_trusted_stops_the_run(splitter, cause):
     ids=["repeat", "range", "count", "choices", "stars"],
 )
 def test_a_pattern_that_runs_away_is_stopped(monkeypatch, pattern):
-    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.02)
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.001)
     with pytest.raises(Misconfigured, match="took over"):
         split(f"regex={pattern}", b"a" * 80 + b"b\n")

@@ -61,12 +61,13 @@ async def test_a_redrive_that_is_killed_loses_nothing(lite_region):
 
     async with Proxy(lite_region.values["broker"]["url"]) as proxy:
         config = lite_region.config_with(broker={"url": proxy.url})
-        redrive = await lite_region.start("parked", "redrive", config=config)
         # Its confirms are held up, so that the kill comes while copies are under way.
-        await eventually(lambda: proxy.forwarded > 20_000)
-        proxy.go_silent(replies_only=True)
+        proxy.replies_until = 20_000
+        redrive = await lite_region.start("parked", "redrive", config=config)
+        await eventually(lambda: proxy.forwarded > proxy.replies_until)
         await eventually(lambda: lite_region.depth(lite_region.settings.broker.queue))
         assert (await redrive.kill()).status == -9
+    await eventually(lambda: lite_region.depth(lite_region.settings.broker.parked))
     rest = await lite_region.api.parked.redrive()
 
     assert rest.removed > 0
