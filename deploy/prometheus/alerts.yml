@@ -13,7 +13,7 @@ groups:
 
       - alert: AnnostreamParkedQueueNotEmpty
         # The counters miss what a worker parks before its first scrape, and what the broker parks.
-        # Over a range, since a command that reads the queue hides its messages meanwhile.
+        # Over a range, since whatever reads the queue hides its messages meanwhile.
         expr: max by (region) (max_over_time(annostream_parked_queue_messages[5m])) > 0
         labels: {severity: warning}
         annotations:

@@ -10,6 +10,7 @@ from annostream.producers.retract.job import Job
 from annostream.producers.retract.sender import TombstoneSender
 from annostream.streams.amqp.connection import Hidden, connect, disconnect
 from annostream.streams.amqp.inspector import QueueInspector
+from annostream.streams.amqp.parked_queue import between_passes
 from annostream.streams.amqp.probes import may_publish
 from annostream.streams.amqp.publisher import peer_broker
 from annostream.streams.amqp.retractions import unaware_writers
@@ -20,6 +21,7 @@ from annostream.streams.model.visibility import satisfies
 from annostream.streams.settings.schema import BrokerSettings
 
 _PEER_SECONDS = 5
+_PASS_SECONDS = 2
 
 
 def unseen(job: Job) -> str:
@@ -42,14 +44,22 @@ async def tell_unsearched(job: Job, where: Filter, inspector: QueueInspector, be
         )
 
 
-async def tell_of_parked(job: Job, inspector: QueueInspector) -> None:
-    # A region that DataWave set up may keep its parked messages elsewhere.
-    with suppress(AnnostreamError):
-        if parked := (await inspector.depth(job.settings.broker.parked)).messages:
-            job.notify(
-                f"Not searched: the parked messages ({parked:,}). "
-                "Look for matches with `annostream parked list` before you redrive them."
-            )
+async def tell_of_parked(job: Job) -> None:
+    """The command's own tombstones make the writers pass over that queue, which hides it."""
+    try:
+        async with between_passes(job.settings.broker, _PASS_SECONDS) as parked:
+            if not parked:
+                return
+        which = f"the parked messages ({parked:,})"
+    except MissingOnBroker:
+        # A region that DataWave set up may keep its parked messages elsewhere.
+        return
+    except AnnostreamError:
+        which = "any parked messages, which could not be counted"
+    job.notify(
+        f"Not searched: {which}. "
+        "Look for matches with `annostream parked list` before you redrive them."
+    )
 
 
 def tell_of_remains(job: Job) -> None:

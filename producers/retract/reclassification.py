@@ -114,7 +114,7 @@ async def reclassify(
             attempt.end()
         await reach.tell_unsearched(job, where, eraser.inspector, queue.messages)
         await _tell_of_retracted(job, where, visibility.encode())
-        await reach.tell_of_parked(job, eraser.inspector)
+        await reach.tell_of_parked(job)
         left_out = await reach.tell_of_peers(job, eraser)
         eraser.report_pending()
     for peer in job.settings.peers:

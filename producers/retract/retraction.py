@@ -52,7 +52,7 @@ async def retract(
             attempt.end()
         await reach.tell_unsearched(job, where, sender.inspector, backlog)
         if not searches_parked:
-            await reach.tell_of_parked(job, sender.inspector)
+            await reach.tell_of_parked(job)
         left_out = await reach.tell_of_peers(job, sender)
         sender.report_pending()
     matched = sender.visibilities.total()

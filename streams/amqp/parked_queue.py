@@ -14,8 +14,8 @@ and the broker puts all that back when the pass ends, however it ends.
 import asyncio
 import math
 import random
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, cast
@@ -25,7 +25,13 @@ from aiormq import Connection
 from aiormq.abc import AbstractChannel, DeliveredMessage
 from aiormq.exceptions import ChannelLockedResource
 
-from annostream.streams.amqp.connection import broker_call, connect_bare, disconnect
+from annostream.streams.amqp.connection import (
+    asking_passively,
+    bare_connection,
+    broker_call,
+    connect_bare,
+    disconnect,
+)
 from annostream.streams.amqp.dead_letters import (
     RENEWED_BY_HEADER,
     Parked,
@@ -132,6 +138,21 @@ class ParkedLock:
                 return False
             await channel.close()
         return True
+
+
+@asynccontextmanager
+async def between_passes(settings: BrokerSettings, wait: float) -> AsyncIterator[int]:
+    """Take a turn without reading. Gives the queue's depth, of which no pass then hides a part."""
+    async with bare_connection(settings, f"count of {settings.parked}") as connection:
+
+        async def count() -> Depth:
+            async with broker_call(settings):
+                with asking_passively(settings):
+                    return await ask_depth(channel, settings.parked)
+
+        async with broker_call(settings):
+            channel = await connection.channel(publisher_confirms=False)
+        yield await ParkedLock(settings, connection).acquire(count, wait)
 
 
 class Renewal:

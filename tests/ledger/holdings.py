@@ -9,6 +9,7 @@ import aio_pika
 from google.protobuf.message import DecodeError
 
 from annostream.streams.amqp.journal import Journal
+from annostream.streams.amqp.parked_queue import between_passes
 from annostream.streams.cells import Range
 from annostream.streams.errors import InvalidAnnotation
 from annostream.streams.model import tombstone_layout
@@ -22,6 +23,7 @@ from annostream.streams.stores.opening import open_store
 from annostream.streams.stores.tombstones import heads_in, tombstones_in
 from tests.ledger.book import Source, content_of, hashed, untimed
 from tests.ledger.log import LogBook, key_of, tombstones_of
+from tests.support.waiting import TIMEOUT_SECONDS
 
 REASON = "annostream-reason"
 
@@ -192,8 +194,10 @@ async def holdings_of(settings, tap):
         channel = await connection.channel()
         async for message in _emptied(channel, tap):
             holdings.note_invalidation(message.body)
-        async for message in _emptied(channel, settings.broker.parked):
-            holdings.note_parked(message.body, message.headers)
+        # Writers sweep that queue, also a minute after their last work.
+        async with between_passes(settings.broker, TIMEOUT_SECONDS):
+            async for message in _emptied(channel, settings.broker.parked):
+                holdings.note_parked(message.body, message.headers)
     return holdings
 
 

@@ -9,6 +9,7 @@ import tomli_w
 from yarl import URL
 
 import annostream
+from annostream.streams.amqp.parked_queue import between_passes
 from annostream.streams.amqp.publisher import Outgoing, Publisher
 from annostream.streams.cells import Mutation, Range
 from annostream.streams.model.record import prepare
@@ -16,7 +17,7 @@ from annostream.streams.proto.annotation_pb2 import AnnotationMessage
 from annostream.streams.stores.opening import open_store
 from annostream.streams.stores.tables import own_tables
 from tests.support import commands
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 AUTHS = ("PUBLIC", "PRIVATE")
 IDLE_SECONDS = 0.3
@@ -135,7 +136,8 @@ class Site:
         return messages
 
     async def parked(self):
-        return await self.take(self.settings.broker.parked)
+        async with between_passes(self.settings.broker, TIMEOUT_SECONDS):
+            return await self.take(self.settings.broker.parked)
 
     async def tap(self, exchange):
         """A new queue that gets all that goes to an exchange from now on."""

@@ -24,7 +24,7 @@ _MEANINGS = {
         "Messages that wait in the writers' queue, without those that a writer has fetched."
     ),
     "annostream_parked_queue_messages": (
-        "Messages in the parked queue, without those that a `parked` command is reading."
+        "Messages in the parked queue, without those that a command or writer is reading."
     ),
 }
 

@@ -3,13 +3,15 @@
 import asyncio
 import re
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
 import annostream
 from annostream import BadInput, Filter, Misconfigured, ParkedFilter
-from annostream.producers.retract import job
+from annostream.producers.retract import job, reach
 from annostream.streams.amqp import retractions
+from annostream.streams.amqp.parked_queue import ParkedQueue
 from annostream.streams.cells import by_row
 from annostream.streams.codec.messages import encode
 from annostream.streams.model.record import prepare
@@ -18,7 +20,7 @@ from tests.consumers.writer.test_sweeper import park
 from tests.producers.retract.support import BAD, Told, of_run
 from tests.support.region import AUTHS, restricted_url
 from tests.support.retracting import SENT, keys, made, output_of, update_of
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 
 async def test_a_run_goes_from_both_tables_and_comes_back_readable_at_once(region):
@@ -50,6 +52,25 @@ async def test_a_run_goes_from_both_tables_and_comes_back_readable_at_once(regio
         back = await region.api.restore(done.retraction, **told.callbacks)
         assert (back.matched, back.conflicts, len(told.refusals)) == (3, 1, 1)
         assert keys(await region.api.get("doc-2")) == keys(ours[1:])
+
+
+async def test_it_tells_of_parked_messages_also_while_a_pass_hides_them(lite_region, monkeypatch):
+    region, told = lite_region, Told()
+    await region.put_through(of_run("bad", 1))
+    dry_run = partial(region.api.retract, BAD, reason="bad", dry_run=True, **told.callbacks)
+    await dry_run()
+    assert "parked" not in told.text
+    await park(region, encode(SENT, of_run("bad", 2)))
+    async with ParkedQueue(region.settings.broker) as queue:
+        assert [len(batch) async for batch in queue] == [1]
+        monkeypatch.setattr(reach, "_PASS_SECONDS", 0)
+        await dry_run()
+        assert "any parked messages, which could not be counted" in told.text
+        monkeypatch.setattr(reach, "_PASS_SECONDS", TIMEOUT_SECONDS)
+        waiting = asyncio.create_task(dry_run())
+        assert not (await asyncio.wait([waiting], timeout=0.3))[0]
+    await waiting
+    assert "the parked messages (1)" in told.text
 
 
 async def _holds(region, annotations):
