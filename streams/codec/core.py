@@ -4,13 +4,12 @@ Each of its functions gives exactly what the Python code gives, or else None. Th
 the work in Python, which alone decides what is invalid and words every error.
 """
 
-import os
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, Protocol
 
 from annostream.streams.cells import Cell, CellGroup
-from annostream.streams.codec.fingerprint import source_digest
+from annostream.streams.codec.fingerprint import source_digest, wish
 
 _BUILD = (
     "With Rust 1.85 or later, run `ANNOSTREAM_CORE=required pip install .` in annostream's source, "
@@ -72,7 +71,7 @@ class Core(Protocol):
 
 
 def _load() -> tuple[Core | None, str]:
-    if os.environ.get("ANNOSTREAM_CORE", "").strip().lower() == "off":
+    if wish() == "off":
         return None, "ANNOSTREAM_CORE switches the compiled core off."
     try:
         module: Any = import_module("annostream.streams.codec._core")

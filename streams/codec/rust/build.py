@@ -14,13 +14,14 @@ from pathlib import Path
 
 CRATE = Path(__file__).resolve().parent
 IN_PLACE = CRATE.parent / "_core.abi3.so"
+_SHARED = runpy.run_path(str(CRATE.parent / "fingerprint.py"))
 # A registry that does not answer must not hold up an install that can do without it.
 _IMPATIENT = {"CARGO_NET_RETRY": "1", "CARGO_HTTP_TIMEOUT": "15"}
 
 
 def build(library: Path = IN_PLACE) -> bool:
     """Whether it was built. With ANNOSTREAM_CORE=required, a failure ends the program."""
-    wish = os.environ.get("ANNOSTREAM_CORE", "").strip().lower()
+    wish = _SHARED["wish"]()
     if wish == "off":
         return False
     if (cause := _compile(library)) is None:
@@ -38,12 +39,11 @@ def _compile(library: Path) -> str | None:
     if (cargo := shutil.which("cargo")) is None:
         return "cargo is not installed"
     print("Compiling annostream's core, which takes a minute the first time", file=sys.stderr)
-    digest = runpy.run_path(str(CRATE.parent / "fingerprint.py"))["source_digest"]()
     with tempfile.TemporaryDirectory() as scratch:
         target = Path(os.environ.get("CARGO_TARGET_DIR") or scratch).resolve()
         own = {
             "CARGO_TARGET_DIR": str(target),
-            "SOURCE_DIGEST": digest,
+            "SOURCE_DIGEST": _SHARED["source_digest"](),
             # The stable ABI is the same for every interpreter, so none need be asked or linked.
             "PYO3_NO_PYTHON": "1",
             "PYO3_BUILD_EXTENSION_MODULE": "1",

@@ -26,7 +26,8 @@ def test_a_wheel_uses_its_core_unless_that_is_off_stale_or_damaged(compiled, tmp
 
     assert str(codec) in printed("-c", WHICH)
     assert printed("-m", "annostream", "--version").endswith(" (compiled core)\n")
-    assert "switches the compiled core off" in printed("-c", WHICH, wish="off")
+    for wish in ("off", "0", " False"):
+        assert "switches the compiled core off" in printed("-c", WHICH, wish=wish)
     with (codec / "rust" / "src" / "wire.rs").open("a") as source:
         source.write("\n")
     assert "built from other source" in printed("-c", WHICH)
