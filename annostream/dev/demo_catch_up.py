@@ -1,6 +1,8 @@
 """The demo's step in which a region is cut off, its outbox overflows, and it catches up."""
 
-from contextlib import aclosing
+import logging
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
 
 from annostream import builders
 from annostream.client import Region, connect
@@ -15,6 +17,7 @@ from annostream.streams.settings.schema import Settings
 _READINGS = 200
 _OUTBOX_BYTES = 1000
 _TYPE = "tide"
+_EXPECTED_EVENTS = ("link.outbox_overflowed", "subscription.gap_found")
 
 
 async def show_catch_up(home: Region, far: Region, narrator: Narrator) -> None:
@@ -29,7 +32,8 @@ async def show_catch_up(home: Region, far: Region, narrator: Narrator) -> None:
     finally:
         await inspector.close()
     had_gap, before = await _has_gap(settings, name), await _readings_in(far)
-    await send_all(home)
+    with _overflow_unlogged():
+        await send_all(home)
     await write_all(far)
     has_gap, after = await _has_gap(settings, name), await _readings_in(far)
     counts = {"published": _READINGS, "left_in_outbox": left, "before": before, "after": after}
@@ -41,6 +45,21 @@ async def show_catch_up(home: Region, far: Region, narrator: Narrator) -> None:
         f"Started the link, with no other command. {name} now has {after}, "
         f"and `status` shows {_gap(has_gap)}.",
     )
+
+
+@contextmanager
+def _overflow_unlogged() -> Iterator[None]:
+    """The demo causes it and tells of it, so an error in the log would only alarm its reader."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return record.__dict__["fields"]["event"] not in _EXPECTED_EVENTS
+
+    logger = logging.getLogger("annostream")
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 async def _shrink_outbox(settings: Settings, peer: str) -> None:

@@ -18,7 +18,7 @@ from annostream.streams.settings.schema import BrokerSettings
 from annostream.streams.stores.tables import own_tables
 from bench import checks, workload
 from bench.command import execute
-from bench.draining import PEAK, RATE, Figures, drain
+from bench.draining import CPU, PEAK, RATE, Figures, drain
 from bench.harness import Harness
 from bench.report import Column, Report, Row
 
@@ -37,7 +37,7 @@ _COMMANDS = {
     **{f"publish {name}": "published" for name in _INPUTS},
 }
 _CPU = Column("cpu_us_per_annotation", "CPU µs\neach")
-_ACCUMULO = Column("cpu_us_accumulo", "\nAccumulo")
+_, _ACCUMULO, _ = CPU
 _RATIO = Column("times_writer", "Times\nwriter", ".2f")
 _COLUMNS = (Column("command", "Command", "s"), Column("annotations", "Annotations"), RATE, _RATIO)
 _NOTES = (

@@ -122,6 +122,7 @@ async def test_the_demo_stores_datawaves_baseline_under_its_current_ids(
     assert (retraction["dropped"], retraction["after"]) == (3, {"north": 0, "east": 0, "west": 0})
     caught_up = [steps["catch-up"][key] for key in ("before", "had_gap", "after", "has_gap")]
     assert caught_up == [0, True, 200, False]
+    assert "event=" not in ended.stderr
     write, later = steps["cache write"], steps["cache invalidation"]
     assert (write["before"], write["read"], write["stored"]) == ([], ["transcript"], 0)
     assert (later["cached"], later["read"]) == (["transcript"], ["language", "transcript"])
