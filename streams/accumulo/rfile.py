@@ -20,6 +20,7 @@ from isal import isal_zlib
 
 from annostream.streams.accumulo.encoding import Lengths, vlong
 from annostream.streams.cells import Cell, CellGroup
+from annostream.streams.codec import core
 from annostream.streams.errors import BadInput
 
 Stamped: TypeAlias = tuple[bytes, bytes, bytes, bytes, int]
@@ -100,7 +101,7 @@ def _first_key(piece: bytes) -> Stamped:
 
 def decode_block(data: bytes) -> list[Cell]:
     """Raises ValueError for what we do not write."""
-    return list(_decoded(data))
+    return (core.compiled and core.compiled.read_block(data, Cell)) or list(_decoded(data))
 
 
 def _decoded(data: bytes) -> Iterator[Cell]:

@@ -64,6 +64,9 @@ class Core(Protocol):
     ) -> bytes | None:
         """A TConditionalMutation, likewise. `changes` are groups, cells and deleted cells."""
 
+    def read_block(self, data: bytes, cell: type[Cell]) -> list[Cell] | None:
+        """The cells of an RFile's block, once that is inflated."""
+
     def read_cells(
         self, data: bytes, start: int, cell: type[Cell]
     ) -> tuple[list[Cell], int] | None:

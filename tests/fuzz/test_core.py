@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from annostream.streams.accumulo import encoding, thrift
+from annostream.streams.accumulo import encoding, rfile, thrift
 from annostream.streams.amqp.delivery_parser import HEARTBEAT, DeliveryParser
 from annostream.streams.cells import Cell
 from annostream.streams.codec.records import PackedValues
@@ -84,6 +84,17 @@ def test_any_scan_result_gives_the_same_cells():
     for data in damaged([thrift_reply()], 2000, [bytes([n]) for n in range(0x11, 0x5D)]):
         with only(data):
             on_both_paths(thrift.read_message, data, {1: encoding.read_cells})
+
+
+def test_any_block_of_a_file_gives_the_same_cells(compiled):
+    stamps = (-(2**63), -113, -112, 127, 128, 2**63 - 1)
+    others = [Cell(b"r" * 200, b"", b"q", b"A&B", stamp, b"value") for stamp in stamps]
+    sample = b"".join([rfile.encode_cell_group(RICH.cell_group), *rfile.encode_cells(others)])
+    assert compiled.read_block(sample, Cell) == [*sorted(RICH.cells), *others]
+    for data in damaged([sample], 2000, [bytes([n]) for n in (*range(33), *range(0x80, 0x91))]):
+        with only(data):
+            if (cells := compiled.read_block(data, Cell)) is not None:
+                assert on_both_paths(rfile.decode_block, data) == cells
 
 
 def test_any_amqp_gives_the_same_deliveries(compiled):

@@ -1,4 +1,4 @@
-//! Accumulo's mutations and scan results, as in `accumulo/encoding.py`.
+//! Accumulo's mutations, scan results and blocks of files, as in `encoding.py` and `rfile.py`.
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -115,6 +115,48 @@ fn put_vlong(out: &mut Vec<u8>, number: i64) {
     let skipped = magnitude.leading_zeros() as usize / 8;
     out.push((marker - 8 + skipped as i32) as u8);
     out.extend_from_slice(&magnitude.to_be_bytes()[skipped..]);
+}
+
+fn read_vlong(data: &mut Reader) -> Usual<i64> {
+    let (size, is_negative) = match data.byte()? as i8 {
+        small @ -112.. => return Ok(small.into()),
+        marker @ -120.. => (-112 - marker, false),
+        marker => (-120 - marker, true),
+    };
+    let bytes = data.take(size as u64)?.iter();
+    let magnitude = bytes.fold(0, |number, &byte| number << 8 | i64::from(byte));
+    require(magnitude >= 0)?;
+    Ok(if is_negative { !magnitude } else { magnitude })
+}
+
+/// A block of an RFile. A cell's flags say which parts of its key repeat those of the key before.
+pub fn read_block<'py>(
+    py: Python<'py>,
+    mut data: Reader,
+    class: &TupleClass,
+) -> Outcome<Bound<'py, PyList>> {
+    const SAME_TIMESTAMP: u8 = 16;
+    let cells = PyList::empty(py);
+    let mut key: [Bytes; 4] = std::array::from_fn(|_| PyBytes::new(py, b""));
+    let Ok(mut timestamp) = 0i64.into_pyobject(py);
+    while let Ok(flags) = data.byte() {
+        require(flags == 0 || (flags < 2 * SAME_TIMESTAMP && !cells.is_empty()))?;
+        for (place, part) in key.iter_mut().enumerate() {
+            if flags & 1 << place == 0 {
+                let size = u64::try_from(read_vlong(&mut data)?).map_err(|_| Unusual)?;
+                *part = PyBytes::new(py, data.take(size)?);
+            }
+        }
+        if flags & SAME_TIMESTAMP == 0 {
+            let Ok(number) = read_vlong(&mut data)?.into_pyobject(py);
+            timestamp = number;
+        }
+        let size = data.take(4)?.try_into().map(i32::from_be_bytes).map_err(|_| Unusual)?;
+        let value = data.take(u64::try_from(size).map_err(|_| Unusual)?)?;
+        let [row, family, qualifier, visibility] = &key;
+        cells.append(class.make(py, (row, family, qualifier, visibility, &timestamp, value))?)?;
+    }
+    Ok(cells)
 }
 
 /// A list of TKeyValue. A part that a key leaves out repeats that of the key before.

@@ -210,6 +210,15 @@ mod _core {
     }
 
     #[pyfunction]
+    fn read_block<'py>(
+        py: Python<'py>,
+        data: &[u8],
+        cell: TupleClass,
+    ) -> PyResult<Option<Bound<'py, PyList>>> {
+        or_none(accumulo::read_block(py, Reader(data), &cell))
+    }
+
+    #[pyfunction]
     fn read_cells<'py>(
         py: Python<'py>,
         data: &[u8],
