@@ -7,13 +7,14 @@ import json
 import random
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from unittest import mock
 
 from annostream import cli
 from annostream.consumers.writer.recorder import Recorded, Recorder
 from annostream.streams.codec.decoder import Arrival
+from annostream.streams.model.tombstones import Tombstone
 
 BATCHES_FILE = "batches.jsonl"
 """Beside the settings file. A line has a batch's time, its size, and whether it was logged."""
@@ -24,11 +25,13 @@ def main() -> None:
     # At random, since a fixed pattern could fall in step with a collection or a flush.
     dice, record = random.Random(0), Recorder.record
 
-    async def sometimes(self: Recorder, arrivals: Sequence[Arrival]) -> list[Recorded]:
+    async def sometimes(
+        self: Recorder, arrivals: Sequence[Arrival], corrected: Iterable[Tombstone]
+    ) -> list[Recorded]:
         is_logged = dice.random() < 0.5
         print(json.dumps([time.monotonic(), len(arrivals), is_logged]), file=batches, flush=True)
         if is_logged or not arrivals:
-            return await record(self, arrivals)
+            return await record(self, arrivals, corrected)
         return [Recorded(arrivals[0].envelope.stored_in(self._region), list(arrivals), None)]
 
     with (

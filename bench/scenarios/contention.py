@@ -75,7 +75,8 @@ def _drain(harness: Harness, name: str) -> Figures:
 
         return filling.bodies(map(placed, numbers), _PER_MESSAGE)
 
-    sent = harness.fresh(options.warmup + options.annotations)
+    # The writers start one by one, and the first ones are at work meanwhile.
+    sent = harness.fresh(options.warmup + writers * options.annotations)
     sections = harness.bulk_tables() if name == _WITH_BULK else {}
     # A small prefetch, or the writer that starts first would take most of the queue.
     with harness.region(loaded=True, writer={"prefetch": 60}, **sections) as region:
