@@ -44,8 +44,21 @@ class Batch:
     """The bytes of their bodies."""
     earlier: int = 0
     """How many batches came before it. It is announced and acknowledged after them."""
+    shared: set[Identity] = field(default_factory=set)
+    """The identities that earlier batches have too."""
     awaited: int = 0
-    """So many are committed before it is stored, since the last of them shares an identity."""
+    """So many are committed before those are stored."""
+
+    def divided(self) -> tuple[list[Arrival], list[Arrival]]:
+        """Those that need not wait, and those that have a shared identity or may depend on one."""
+        free: list[Arrival] = []
+        waiting: list[Arrival] = []
+        for arrival in self.arrivals:
+            record = arrival.record
+            (waiting if record.has_links or record.identity in self.shared else free).append(
+                arrival
+            )
+        return free, waiting
 
 
 class _Ahead(NamedTuple):
@@ -83,8 +96,11 @@ class Batcher:
     def _placed(self, batch: Batch, earlier: int) -> Batch:
         """Of two arrivals with one identity, the first in the queue is the one that is stored."""
         identities = {arrival.record.identity for arrival in batch.arrivals}
-        rivals = (own.number for own in self._ahead if not identities.isdisjoint(own.identities))
-        batch.earlier, batch.awaited = earlier, max(rivals, default=0)
+        batch.earlier = earlier
+        for own in self._ahead:
+            if shared := identities & own.identities:
+                batch.shared |= shared
+                batch.awaited = own.number
         count, limits = len(batch.arrivals), self._limits
         fullness = max(batch.size / limits.batch_bytes, count / limits.batch_annotations)
         self._ahead.append(_Ahead(earlier + 1, identities, fullness))

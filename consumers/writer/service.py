@@ -122,9 +122,8 @@ class Writer:
         """
         retry = self._retrier.call
         with self.metrics.committing(batch.last):
-            await self._until_storable(batch)
             scope = await retry("find tables", self._tables.scope)
-            outcome = await self._write(scope, batch.arrivals)
+            outcome = await self._write_in_turn(scope, batch)
             await self._in_flight.until_committed(batch.earlier)
             announced = await self._announce(outcome, hop)
             parked = batch.refusals + outcome.refusals + announced.too_large
@@ -140,14 +139,20 @@ class Writer:
             count_outcomes(hop, batch, outcome)
         self.metrics.count(outcome, announced.invalidations, parked)
 
-    async def _until_storable(self, batch: Batch) -> None:
-        """Wait for the earlier batches that could change what becomes of its arrivals."""
+    async def _write_in_turn(self, scope: str, batch: Batch) -> Outcome:
+        """An arrival waits for the earlier batches that could change what becomes of it."""
         in_flight = self._in_flight
-        await in_flight.until_committed(batch.awaited)
         # A batch ahead may hold the correction that brings a retracted parent back.
         has_orphans = partial(self._tables.has_orphans, batch.arrivals)
         if in_flight.committed < batch.earlier and await self._retrier.call("store", has_orphans):
             await in_flight.until_committed(batch.earlier)
+        if in_flight.committed >= batch.awaited:
+            return await self._write(scope, batch.arrivals)
+        free, waiting = batch.divided()
+        outcome = await self._write(scope, free)
+        await in_flight.until_committed(batch.awaited)
+        outcome.extend(await self._write(scope, waiting))
+        return outcome
 
     async def _conclude(self, outcome: Outcome) -> None:
         """The rest of a commit, for a batch of tombstones. A restore may have met a conflict."""

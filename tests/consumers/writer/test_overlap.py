@@ -4,9 +4,11 @@ import asyncio
 
 import pytest
 
+from annostream.streams.codec.messages import encode
 from annostream.streams.stores.retracting_writer import RetractingWriter
 from tests.consumers.writer.support import until_stored, until_waiting, writing
 from tests.support.annotations import body, documents_of, sample, samples
+from tests.support.retracting import SENT, keys, made, update_of
 from tests.support.waiting import eventually
 
 ONE_EACH = {"batch_annotations": 1, "drain_timeout": 0.01}
@@ -60,6 +62,21 @@ async def test_of_two_with_one_identity_the_first_in_the_queue_is_stored(lite_re
         first_may_go.set()
         await eventually(lambda: has(lite_region, lite_region.settings.broker.parked, 1))
     assert documents_of(await lite_region.stored()) == documents_of([first, other])
+
+
+async def test_a_duplicate_holds_up_only_itself_and_what_may_depend_on_it(
+    lite_region, first_may_go
+):
+    first, second, other = made(0), made(1), made(2)
+    update = update_of(second)
+    tap = await lite_region.tap(lite_region.settings.broker.invalidation_exchange)
+    await lite_region.send(encode(SENT, [first, second]), encode(SENT, [second, update, other]))
+    async with writing(lite_region, writer=ONE_EACH):
+        await until_stored(lite_region, [other])
+        assert keys(await lite_region.stored()) == keys([other])
+        first_may_go.set()
+        await eventually(lambda: has(lite_region, tap, 2))
+    assert keys(await lite_region.stored()) == keys([first, second, update, other])
 
 
 async def has(region, queue, count):
