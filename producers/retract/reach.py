@@ -10,6 +10,7 @@ from annostream.producers.retract.job import Job
 from annostream.producers.retract.sender import TombstoneSender
 from annostream.streams.amqp.connection import Hidden, connect, disconnect
 from annostream.streams.amqp.inspector import QueueInspector
+from annostream.streams.amqp.nodes import on_any_node
 from annostream.streams.amqp.parked_queue import between_passes
 from annostream.streams.amqp.probes import may_publish
 from annostream.streams.amqp.publisher import peer_broker
@@ -46,18 +47,23 @@ async def tell_unsearched(job: Job, where: Filter, inspector: QueueInspector, be
 
 async def tell_of_parked(job: Job) -> None:
     """The command's own tombstones make the writers pass over that queue, which hides it."""
+    broker = job.settings.broker
+
+    async def count() -> int:
+        async with between_passes(broker, _PASS_SECONDS) as parked:
+            return parked
+
     try:
-        async with between_passes(job.settings.broker, _PASS_SECONDS) as parked:
-            if not parked:
-                return
-        which = f"the parked messages ({parked:,})"
+        if not (parked := await on_any_node(broker, count)):
+            return
+        which = f"the parked messages ({parked:,})."
     except MissingOnBroker:
         # A region that DataWave set up may keep its parked messages elsewhere.
         return
-    except AnnostreamError:
-        which = "any parked messages, which could not be counted"
+    except AnnostreamError as error:
+        which = f"any parked messages, which could not be counted. {error}"
     job.notify(
-        f"Not searched: {which}. "
+        f"Not searched: {which} "
         "Look for matches with `annostream parked list` before you redrive them."
     )
 

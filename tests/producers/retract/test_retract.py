@@ -65,7 +65,7 @@ async def test_it_tells_of_parked_messages_also_while_a_pass_hides_them(lite_reg
         assert [len(batch) async for batch in queue] == [1]
         monkeypatch.setattr(reach, "_PASS_SECONDS", 0)
         await dry_run()
-        assert "any parked messages, which could not be counted" in told.text
+        assert "could not be counted. Something else is reading" in told.text
         monkeypatch.setattr(reach, "_PASS_SECONDS", TIMEOUT_SECONDS)
         waiting = asyncio.create_task(dry_run())
         assert not (await asyncio.wait([waiting], timeout=0.3))[0]
