@@ -46,25 +46,22 @@ class Batch:
     """How many batches came before it. It is announced and acknowledged after them."""
     shared: set[Identity] = field(default_factory=set)
     """The identities that earlier batches have too."""
-    awaited: int = 0
-    """So many are committed before those are stored."""
 
     def divided(self) -> tuple[list[Arrival], list[Arrival]]:
-        """Those that need not wait, and those that have a shared identity or may depend on one."""
-        free: list[Arrival] = []
-        waiting: list[Arrival] = []
+        """Those that may be stored early, and those that have or may link to a shared identity."""
+        if not self.shared:
+            return self.arrivals, []
+        early: list[Arrival] = []
+        late: list[Arrival] = []
         for arrival in self.arrivals:
             record = arrival.record
-            (waiting if record.has_links or record.identity in self.shared else free).append(
-                arrival
-            )
-        return free, waiting
+            (late if record.has_links or record.identity in self.shared else early).append(arrival)
+        return early, late
 
 
 class _Ahead(NamedTuple):
     """What the batcher remembers of a batch in flight."""
 
-    number: int
     identities: set[Identity]
     fullness: float
     """1 at a limit of count or bytes, and more after a large message."""
@@ -97,13 +94,10 @@ class Batcher:
         """Of two arrivals with one identity, the first in the queue is the one that is stored."""
         identities = {arrival.record.identity for arrival in batch.arrivals}
         batch.earlier = earlier
-        for own in self._ahead:
-            if shared := identities & own.identities:
-                batch.shared |= shared
-                batch.awaited = own.number
+        batch.shared = {shared for own in self._ahead for shared in identities & own.identities}
         count, limits = len(batch.arrivals), self._limits
         fullness = max(batch.size / limits.batch_bytes, count / limits.batch_annotations)
-        self._ahead.append(_Ahead(earlier + 1, identities, fullness))
+        self._ahead.append(_Ahead(identities, fullness))
         return batch
 
     async def _gather(self, in_flight: InFlight) -> Batch | None:

@@ -124,7 +124,6 @@ class Writer:
         with self.metrics.committing(batch.last):
             scope = await retry("find tables", self._tables.scope)
             outcome = await self._write_in_turn(scope, batch)
-            await self._in_flight.until_committed(batch.earlier)
             announced = await self._announce(outcome, hop)
             parked = batch.refusals + outcome.refusals + announced.too_large
             unparked = await retry("park", partial(self._announcer.park, parked))
@@ -140,18 +139,23 @@ class Writer:
         self.metrics.count(outcome, announced.invalidations, parked)
 
     async def _write_in_turn(self, scope: str, batch: Batch) -> Outcome:
-        """An arrival waits for the earlier batches that could change what becomes of it."""
+        """Store at once what earlier batches cannot affect. Returns only after their commits."""
         in_flight = self._in_flight
         # A batch ahead may hold the correction that brings a retracted parent back.
         has_orphans = partial(self._tables.has_orphans, batch.arrivals)
         if in_flight.committed < batch.earlier and await self._retrier.call("store", has_orphans):
             await in_flight.until_committed(batch.earlier)
-        if in_flight.committed >= batch.awaited:
+        if in_flight.committed >= batch.earlier:
             return await self._write(scope, batch.arrivals)
-        free, waiting = batch.divided()
-        outcome = await self._write(scope, free)
-        await in_flight.until_committed(batch.awaited)
-        outcome.extend(await self._write(scope, waiting))
+        early, late = batch.divided()
+        for arrival in early:
+            arrival.is_early = True
+        outcome = await self._write(scope, early) if early else Outcome()
+        await in_flight.until_committed(batch.earlier)
+        for arrival in outcome.undecided:
+            arrival.is_early = False
+        if late := late + outcome.undecided:
+            outcome.extend(await self._write(scope, late))
         return outcome
 
     async def _conclude(self, outcome: Outcome) -> None:

@@ -46,6 +46,8 @@ class Arrival(Struct, gc=False):
     has_own_id: bool = False
     settled_as: str = ""
     """If it is a conflict that has been settled, the id of the update that settled it."""
+    is_early: bool = False
+    """Earlier ones may yet bring its source or its settlement, so a rival is left undecided."""
 
     def under_own_id(self, record: Record) -> "Arrival":
         """What was expected of the old id says nothing about the new one."""

@@ -75,6 +75,8 @@ class Outcome:
     refusals: list[Rejected] = field(default_factory=list)
     retracted: list[Arrival] = field(default_factory=list)
     """Dropped. They are also among the unstored."""
+    undecided: list[Arrival] = field(default_factory=list)
+    """Early ones whose identity holds other content. The caller offers them again in their turn."""
     corrected: list[Tombstone] = field(default_factory=list)
     """The tombstones on the changes' identities. A retracted one is of other content."""
     tombstones: list[TombstoneEvent] = field(default_factory=list)
@@ -211,11 +213,27 @@ class StoreWriter:
                     untried.append(arrival)
                 case Fate.NEW:
                     outcome.refuse(arrival, *self._why_unwritten(identity, result, hidden))
+        return untried + await self._decide(rivals, conflicts, auths, outcome)
+
+    async def _decide(
+        self,
+        rivals: list[Arrival],
+        conflicts: list[tuple[Arrival, list[list[Cell]]]],
+        auths: frozenset[str],
+        outcome: Outcome,
+    ) -> list[Arrival]:
+        """Of arrivals whose identity holds other content. Returns those that get their own ids."""
+        # A blind writer sees only the rivals in one call, and would not see them again.
+        if not self._blind:
+            met = [*rivals, *(arrival for arrival, _ in conflicts)]
+            outcome.undecided += (arrival for arrival in met if arrival.is_early)
+            rivals = [arrival for arrival in rivals if not arrival.is_early]
+            conflicts = [own for own in conflicts if not own[0].is_early]
         ended = await resolve(self._store, self._names, conflicts, auths, self._region)
         outcome.expected += ended.settled
         outcome.unstored += (arrival for arrival, _ in ended.parked)
         outcome.refusals += (refusal for _, refusal in ended.parked)
-        return untried + await self._with_own_ids(rivals, ended.moved, auths, outcome)
+        return await self._with_own_ids(rivals, ended.moved, auths, outcome)
 
     def _why_unwritten(
         self, identity: Identity, result: PutResult, hidden: set[Identity]

@@ -4,14 +4,24 @@ import asyncio
 
 import pytest
 
-from annostream.streams.codec.messages import encode
+from annostream.streams.codec.messages import decode_message, encode
 from annostream.streams.stores.retracting_writer import RetractingWriter
 from tests.consumers.writer.support import until_stored, until_waiting, writing
-from tests.support.annotations import body, documents_of, sample, samples
+from tests.ledger.book import hashed
+from tests.support.annotations import (
+    annotation,
+    body,
+    documents_of,
+    referring,
+    sample,
+    samples,
+    source,
+)
 from tests.support.retracting import SENT, keys, made, update_of
 from tests.support.waiting import eventually
 
-ONE_EACH = {"batch_annotations": 1, "drain_timeout": 0.01}
+DRAINING = {"batch_annotations": 1}
+ONE_EACH = DRAINING | {"drain_timeout": 0.01}
 
 
 @pytest.fixture
@@ -77,6 +87,36 @@ async def test_a_duplicate_holds_up_only_itself_and_what_may_depend_on_it(
         first_may_go.set()
         await eventually(lambda: has(lite_region, tap, 2))
     assert keys(await lite_region.stored()) == keys([first, second, update, other])
+
+
+async def test_a_rival_takes_its_own_id_from_a_source_that_an_earlier_batch_brings(
+    lite_region, first_may_go
+):
+    second_model = source(model="second")
+    bringer, rival = (hashed(annotation(n, source=second_model)) for n in (1, 2))
+    await lite_region.put_through([annotation(2)])
+    later = encode(SENT, [referring(rival), made(3)])
+    await lite_region.send(encode(SENT, [made(0), bringer]), later)
+    async with writing(lite_region, writer=DRAINING):
+        await eventually(lambda: lite_region.api.get("doc-3"))
+        first_may_go.set()
+    own_ids = [own.metadata.get("analytic") for own in await lite_region.api.get("doc-2")]
+    assert sorted(own_ids, key=bool) == [None, bringer.source.analyticHash]
+
+
+async def test_a_conflict_that_an_earlier_batch_settles_is_not_parked(lite_region, first_may_go):
+    await lite_region.put_through([made(1)])
+    await lite_region.put_through([made(1, "lake")])
+    await lite_region.api.parked.redrive(as_update=True)
+    [redriven] = await lite_region.take(lite_region.settings.broker.queue)
+    settlement = decode_message(redriven.body).annotations
+    later = encode(SENT, [made(1, "lake"), made(2)])
+    await lite_region.send(encode(SENT, [made(0), *settlement]), later)
+    parked = await lite_region.tap(lite_region.settings.broker.dead_letter_exchange)
+    async with writing(lite_region, writer=DRAINING) as writer:
+        await eventually(lambda: lite_region.api.get("doc-2"))
+        first_may_go.set()
+    assert (writer.summary.duplicates, await lite_region.depth(parked)) == (1, 0)
 
 
 async def has(region, queue, count):
