@@ -341,4 +341,5 @@ class RFile:
         try:
             yield
         except (ValueError, _NOT_INFLATABLE) as fault:
-            raise BadInput(f"{self._name} is cut short or damaged: {fault}.") from None
+            cause = fault if isinstance(fault, ValueError) else "a block cannot be decompressed"
+            raise BadInput(f"{self._name} is cut short or damaged: {cause}.") from None

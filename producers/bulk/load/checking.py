@@ -63,9 +63,13 @@ def opened(job: Job, table: JobTable, name: str) -> Iterator[RFile]:
 def _check_table(job: Job, table: JobTable) -> None:
     folder = job.table_folder(table.name)
     for name, digest in table.files.items():
-        with opened(job, table, name) as file:
-            file.check()
-        _check_digest(job, f"{folder}/{name}", digest)
+        path = job.needed(f"{folder}/{name}")
+        try:
+            with opened(job, table, name) as file:
+                file.check()
+        except BadInput as error:
+            raise BadInput(f"{error} Write the job again.") from None
+        _check_digest(job, path, digest)
     _check_nothing_else(job, folder, {*table.files, LOAD_MAP})
 
 

@@ -32,6 +32,12 @@ def change_manifest(job, **changes):
     write(job / "job.json", json.dumps(manifest | changes))
 
 
+def spoil_block(path):
+    data = bytearray(path.read_bytes())
+    data[30] ^= 0xFF
+    path.write_bytes(data)
+
+
 async def test_a_bad_job_is_marked_failed_with_its_cause_and_the_others_go_on(lite_region):
     site, table = lite_region, lite_region.settings.tables.bulk_annotations
     file = f"mapFiles/{table}/part-00000.rf"
@@ -39,6 +45,7 @@ async def test_a_bad_job_is_marked_failed_with_its_cause_and_the_others_go_on(li
     elsewhere = [{"role": "shard", "name": "other", "files": {"part-0.rf": ""}}]
     damage = {
         f"{file} is cut short": lambda job: os.truncate(job / file, 200),
+        "a block cannot be decompressed. Write the job again.": lambda job: spoil_block(job / file),
         f"{file} is missing": lambda job: (job / file).unlink(),
         f"{file} is not the file that": lambda job: shutil.copy(good / file, job / file),
         "more.rf is not listed": lambda job: write((job / file).with_name("more.rf"), ""),
