@@ -16,9 +16,22 @@ from annostream.streams.model.clearance import (
     tombstone_for,
     tombstone_goes_to,
 )
-from annostream.streams.model.envelope import CORRECTS, REGION_ID, REGION_PATH, Envelope, EventKind
+from annostream.streams.model.envelope import (
+    CORRECTS,
+    REGION_ID,
+    REGION_PATH,
+    TARGET_CORRECTS,
+    Envelope,
+    EventKind,
+)
 from annostream.streams.model.identity import Identity
-from annostream.streams.model.tombstones import Tombstone, TombstoneEvent, digest_of, identity_of
+from annostream.streams.model.tombstones import (
+    Tombstone,
+    TombstoneEvent,
+    digest_of,
+    identity_of,
+    target_of,
+)
 from annostream.streams.proto.annotation_pb2 import Annotation
 from annostream.streams.settings.workers import PeerSettings
 from annostream.streams.subscriptions.gaps import Interest
@@ -61,7 +74,12 @@ class OutgoingBatch:
     """Which of the outbox's messages they came from."""
 
     def identities(self) -> Iterator[Identity]:
-        return (identity_of(own.annotation) for _, group in self.packed for own in group)
+        """Of its annotations, and of those that they update."""
+        for _, group in self.packed:
+            for own in group:
+                yield identity_of(own.annotation)
+                if target := target_of(own.annotation):
+                    yield target
 
     def add(
         self, envelope: Envelope, group: list[_Serialized], traces: list[str | None] | None
@@ -118,25 +136,38 @@ class Packer:
     def with_corrections_marked(
         self, outgoing: OutgoingBatch, stored: Mapping[Identity, Sequence[Tombstone]]
     ) -> OutgoingBatch:
-        """Corrections get messages of their own, and the tombstones that they follow are added."""
+        """Corrections and their updates get messages of their own, behind their tombstones."""
         marked = replace(outgoing, bodies=[], contexts=[], packed=[])
         marked.tombstones = list(outgoing.tombstones)
         for (envelope, annotations), traces in zip_longest(outgoing.packed, outgoing.contexts):
-            places: dict[int, list[int]] = defaultdict(list)
+            places: dict[tuple[int, int], list[int]] = defaultdict(list)
             for place, (annotation, _, _) in enumerate(annotations):
-                earlier = self._earlier(annotation, stored.get(identity_of(annotation), ()))
-                marked.tombstones += [TombstoneEvent(own, _tags(envelope)) for own in earlier]
-                places[len(earlier)].append(place)
-            for count, some in places.items():
-                tagged = envelope.with_parameters({CORRECTS: str(count)}) if count else envelope
+                of_target, earlier = self._earlier(annotation, stored)
+                marked.tombstones += [
+                    TombstoneEvent(t, _tags(envelope)) for t in of_target + earlier
+                ]
+                places[len(of_target), len(earlier)].append(place)
+            for counts, some in sorted(places.items()):
+                named = zip((TARGET_CORRECTS, CORRECTS), counts, strict=True)
+                tagged = envelope.with_parameters({name: str(n) for name, n in named if n})
                 own_traces = None if traces is None else [traces[place] for place in some]
                 marked.add(tagged, [annotations[place] for place in some], own_traces)
         return marked
 
-    def _earlier(self, annotation: Annotation, stored: Sequence[Tombstone]) -> list[Tombstone]:
-        digest = digest_of(annotation) if stored else b""
-        others = (own for own in stored if own.is_retracted and own.digest != digest)
-        cleared = (tombstone_for(own, self._authorizations, with_content=False) for own in others)
+    def _earlier(
+        self, annotation: Annotation, stored: Mapping[Identity, Sequence[Tombstone]]
+    ) -> tuple[list[Tombstone], list[Tombstone]]:
+        """The retracted versions of what it updates, and its own."""
+        gone = [own for own in stored.get(identity_of(annotation), ()) if own.is_retracted]
+        digest = digest_of(annotation) if gone else b""
+        others = [own for own in gone if own.digest != digest]
+        # If it is retracted itself, its target need not have a correction.
+        target = target_of(annotation) if len(others) == len(gone) else None
+        return self._to_send(stored.get(target, ()) if target else ()), self._to_send(others)
+
+    def _to_send(self, stored: Sequence[Tombstone]) -> list[Tombstone]:
+        gone = (own for own in stored if own.is_retracted)
+        cleared = (tombstone_for(own, self._authorizations, with_content=False) for own in gone)
         return [own for own in cleared if own]
 
     def _add_tombstones(self, body: bytes, place: int, outgoing: OutgoingBatch) -> None:

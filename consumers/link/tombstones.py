@@ -113,7 +113,7 @@ class Corrections:
         self._failed_at = -math.inf
 
     async def find(self, outgoing: OutgoingBatch) -> dict[Identity, list[Tombstone]]:
-        """The tombstones on their identities. A link also works without the store."""
+        """The tombstones on their identities and targets. A link also works without the store."""
         is_paused = _monotonic() < self._failed_at + _RETRY_SECONDS
         if not outgoing.bodies or is_paused or not self._is_usable():
             return {}

@@ -48,9 +48,7 @@ class Batch:
     """The identities that earlier batches have too."""
 
     def divided(self) -> tuple[list[Arrival], list[Arrival]]:
-        """Those that may be stored early, and those that have or may link to a shared identity."""
-        if not self.shared:
-            return self.arrivals, []
+        """Those that may be stored early, and those that have links or a shared identity."""
         early: list[Arrival] = []
         late: list[Arrival] = []
         for arrival in self.arrivals:

@@ -33,7 +33,7 @@ from annostream.streams.model.events import Document, Invalidation
 from annostream.streams.model.tombstones import Tombstone, TombstoneEvent
 from annostream.streams.settings.schema import Settings
 from annostream.streams.stores.retracting_writer import RetractingWriter
-from annostream.streams.stores.writer import Outcome
+from annostream.streams.stores.writer import Outcome, without
 from annostream.streams.support.concurrency import groups
 from annostream.streams.worker.pipeline import InFlight
 from annostream.streams.worker.service import Retrier
@@ -148,10 +148,23 @@ class RetractionConsumer:
         await self._queue.acknowledge(batch.last)
 
     async def add_after_them(self, arrivals: Sequence[Arrival]) -> Outcome:
-        """Store arrivals. A conflict is tried again after the tombstones that this writer holds.
+        """Store arrivals, after the tombstones that they may have overtaken in the other queue.
 
-        The two queues keep no order between them, so a correction can overtake its retraction.
+        An update that is stored too soon would go with the old version of its target. So those
+        with links come second, and those that a link has marked come last.
         """
+        linked = [arrival for arrival in arrivals if arrival.record.has_links]
+        marked = [arrival for arrival in linked if arrival.envelope.target_corrects]
+        outcome = await self._add(without(arrivals, linked))
+        outcome.extend(await self._add(without(linked, marked)))
+        await self._wait_while(partial(self._tables.awaits_targets, marked))
+        outcome.extend(await self._add(marked))
+        return outcome
+
+    async def _add(self, arrivals: Sequence[Arrival]) -> Outcome:
+        """A conflict is tried again after the tombstones that this writer holds."""
+        if not arrivals:
+            return Outcome()
         before = self._commits
         outcome = await self._tables.add(arrivals)
         conflicts = {
@@ -163,7 +176,7 @@ class RetractionConsumer:
         corrections = [arrival for arrival in again if arrival.envelope.corrects]
         if not (corrections or self._in_flight.count or self._commits != before):
             return outcome
-        await self._until_retracted(corrections)
+        await self._wait_while(partial(self._tables.awaits_tombstones, corrections))
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
                 await self._in_flight.until_at_most(0)
@@ -172,10 +185,10 @@ class RetractionConsumer:
         outcome.extend(await self._tables.add(again))
         return outcome
 
-    async def _until_retracted(self, corrections: Sequence[Arrival]) -> None:
-        """A link has sent their tombstones, but those may be queued or with another writer."""
+    async def _wait_while(self, is_awaited: Callable[[], Awaitable[bool]]) -> None:
+        """What a link has sent ahead may be queued, or with another writer."""
         pause, waited, commits = _FIRST_PAUSE_SECONDS, 0.0, self._commits
-        while waited < _LONGEST_WAIT_SECONDS and await self._tables.awaits_tombstones(corrections):
+        while waited < _LONGEST_WAIT_SECONDS and await is_awaited():
             await asyncio.sleep(pause)
             # A queue of tombstones that is being worked off is worth waiting for.
             waited = waited + pause if commits == self._commits else 0

@@ -141,10 +141,6 @@ class Writer:
     async def _write_in_turn(self, scope: str, batch: Batch) -> Outcome:
         """Store at once what earlier batches cannot affect. Returns only after their commits."""
         in_flight = self._in_flight
-        # A batch ahead may hold the correction that brings a retracted parent back.
-        has_orphans = partial(self._tables.has_orphans, batch.arrivals)
-        if in_flight.committed < batch.earlier and await self._retrier.call("store", has_orphans):
-            await in_flight.until_committed(batch.earlier)
         if in_flight.committed >= batch.earlier:
             return await self._write(scope, batch.arrivals)
         early, late = batch.divided()

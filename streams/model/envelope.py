@@ -14,6 +14,7 @@ REPLAY = "replay"
 SYNC = "sync"
 RETRACTION = "annostream.retraction"
 CORRECTS = "annostream.corrects"
+TARGET_CORRECTS = "annostream.target.corrects"
 SCHEDULED = "annostream.scheduled"
 UNKNOWN_ORIGIN = "unknown"
 
@@ -95,7 +96,15 @@ class Envelope:
     @cached_property
     def corrects(self) -> int:
         """How many retracted versions of each of its annotations were sent ahead of the message."""
-        text = self._by_name.get(CORRECTS, "")
+        return self._count(CORRECTS)
+
+    @cached_property
+    def target_corrects(self) -> int:
+        """The same, for the annotation that each of its annotations updates."""
+        return self._count(TARGET_CORRECTS)
+
+    def _count(self, name: str) -> int:
+        text = self._by_name.get(name, "")
         return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else 0
 
     @cached_property
@@ -135,5 +144,5 @@ class Envelope:
 
     def stored_in(self, region: str) -> "Envelope":
         """What a link said of corrections, or of its schedule, held for its own hop alone."""
-        onward = self.without(CORRECTS).without(SCHEDULED)
+        onward = self.without(CORRECTS).without(TARGET_CORRECTS).without(SCHEDULED)
         return onward.with_parameters({REGION_PATH: ",".join((*self.path, region))})

@@ -221,6 +221,12 @@ def identity_of(annotation: Annotation) -> Identity:
     return Identity(own.shard, own.dataType, own.uid, own.annotationType, own.annotationId)
 
 
+def target_of(annotation: Annotation) -> Identity | None:
+    """What it updates, if that has the same type, as it usually does."""
+    target = annotation.metadata.get(UPDATES, "").strip()
+    return identity_of(annotation)._replace(annotation_id=target) if target else None
+
+
 def without_source(annotation: Annotation) -> Annotation:
     """A copy that names its source by hash only."""
     copy = Annotation()

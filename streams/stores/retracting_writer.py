@@ -26,6 +26,7 @@ from annostream.streams.model.tombstones import (
     Tombstone,
     TombstoneEvent,
     parents_of,
+    target_of,
 )
 from annostream.streams.model.visibility import implies, satisfies
 from annostream.streams.proto.annotation_pb2 import Annotation
@@ -115,12 +116,16 @@ class RetractingWriter:
             for a in corrections
         )
 
-    async def has_orphans(self, arrivals: Sequence[Arrival]) -> bool:
-        """Whether one of them depends on an annotation that is retracted."""
-        linked = [arrival for arrival in arrivals if arrival.record.has_links]
-        if not (linked and self.sees_tombstones):
+    async def awaits_targets(self, updates: Sequence[Arrival]) -> bool:
+        """Whether one of these updates of corrections would still meet an older version."""
+        targets = {target_of(a.record.annotation): a.envelope.target_corrects for a in updates}
+        counts = {target: count for target, count in targets.items() if target}
+        if not (counts and self.sees_tombstones):
             return False
-        return bool(await self._orphans(linked, await self._store.authorizations()))
+        auths = await self._store.authorizations()
+        found = await self._tombstones.of(counts, auths)
+        is_ahead = any(len(found.get(target, ())) < count for target, count in counts.items())
+        return is_ahead or bool(await self._orphans(updates, auths))
 
     async def _settle(
         self, arrivals: list[Arrival], events: list[TombstoneEvent], copying: _Keys = frozenset()

@@ -12,16 +12,19 @@ import annostream
 from annostream.consumers.link import tombstones
 from annostream.consumers.link.outbox import Packer
 from annostream.streams.amqp.topology import outbox_of
+from annostream.streams.codec.messages import decode_message, encode
 from annostream.streams.codec.retractions import decode_tombstones, encode_tombstones
-from annostream.streams.model.envelope import Envelope
-from annostream.streams.model.tombstones import TombstoneEvent
+from annostream.streams.model.envelope import TARGET_CORRECTS, Envelope
+from annostream.streams.model.tombstones import TombstoneEvent, identity_of
 from annostream.streams.settings.schema import BrokerSettings
 from annostream.streams.settings.workers import PeerSettings
 from tests.consumers.link.mesh import sent_by_link
 from tests.consumers.link.test_catch_up import PRIVATE, QUEUES, pair, position, problems, quick
+from tests.consumers.writer.support import writing
 from tests.support.annotations import source
 from tests.support.region import restricted_url
 from tests.support.retracting import (
+    Tables,
     keys,
     listed,
     made,
@@ -148,6 +151,42 @@ async def test_a_correction_waits_at_the_peer_for_its_retraction(mesh):
         await publish(b, retraction_of(BAD))
         await eventually(lambda: holds(b, corrected, KEPT))
     assert mesh.totals["conflicts"] == 0
+
+
+@pytest.mark.parametrize("erase", [False, True])
+async def test_an_update_of_a_correction_waits_at_the_peer_for_other_writers(mesh, erase):
+    a, b = await pair(mesh, link={})
+    await asyncio.gather(a.put_through([BAD]), b.put_through([BAD]))
+    await publish(a, retraction_of(BAD, erase=erase))
+    await a.drain()
+    await a.put_through([corrected := made(1, "stream")])
+    await sent_by_link(a)
+    assert await b.take(b.settings.broker.queue)
+    await a.put_through([update := update_of(corrected), KEPT])
+    await sent_by_link(a)
+    assert await b.take(b.settings.broker.retraction_queue)
+    other_writer = Tables(b.store, b.settings)
+
+    async with writing(b):
+        await eventually(lambda: b.api.get(KEPT.documentId))
+        await other_writer.apply(retraction_of(BAD, erase=erase))
+        # Time for a writer that waited only for the tombstone to go wrong.
+        await asyncio.sleep(0.3)
+        await other_writer.add(corrected)
+    assert await holds(b, corrected, update, KEPT)
+
+
+def test_an_update_that_went_with_its_target_is_not_sent_as_that_of_a_correction():
+    settings = PeerSettings(url="amqp://localhost", authorizations=["PUBLIC"])
+    packer, old, new = Packer("a", "b", settings), update_of(BAD), update_of(BAD, note="new")
+    batch = packer.pack([encode(Envelope.of("test", {"region.id": "a"}), [new, old])])
+    stored = {identity_of(own): [retraction_of(own)] for own in (BAD, old)}
+    bodies = packer.with_corrections_marked(batch, stored).bodies
+    sent = [
+        (dict(m.parameters).get(TARGET_CORRECTS), *m.annotations)
+        for m in map(decode_message, bodies)
+    ]
+    assert sent == [(None, old), ("1", new)]
 
 
 async def is_empty(site, queue):

@@ -1,10 +1,11 @@
-"""Batches are stored side by side, and the result is that of one after the other."""
+"""Batches are stored side by side, except for the arrivals that earlier batches can affect."""
 
 import asyncio
 
 import pytest
 
 from annostream.streams.codec.messages import decode_message, encode
+from annostream.streams.model.envelope import CORRECTS
 from annostream.streams.stores.retracting_writer import RetractingWriter
 from tests.consumers.writer.support import until_stored, until_waiting, writing
 from tests.ledger.book import hashed
@@ -17,7 +18,7 @@ from tests.support.annotations import (
     samples,
     source,
 )
-from tests.support.retracting import SENT, keys, made, update_of
+from tests.support.retracting import SENT, Tables, keys, made, output_of, retraction_of, update_of
 from tests.support.waiting import eventually
 
 DRAINING = {"batch_annotations": 1}
@@ -117,6 +118,38 @@ async def test_a_conflict_that_an_earlier_batch_settles_is_not_parked(lite_regio
         await eventually(lambda: lite_region.api.get("doc-2"))
         first_may_go.set()
     assert (writer.summary.duplicates, await lite_region.depth(parked)) == (1, 0)
+
+
+async def test_what_is_derived_from_an_orphan_in_an_earlier_batch_is_not_announced(
+    lite_region, first_may_go
+):
+    await Tables(lite_region.store, lite_region.settings).apply(retraction_of(made(1), erase=True))
+    child = output_of(made(1), 2)
+    batches = [made(0)], [child], [output_of(child, 3), made(4)]
+    await lite_region.send(*(encode(SENT, own) for own in batches))
+    async with writing(lite_region, writer=DRAINING) as writer:
+        await eventually(lambda: lite_region.api.get("doc-4"))
+        first_may_go.set()
+    assert (writer.summary.stored, writer.summary.retracted) == (2, 2)
+
+
+@pytest.mark.parametrize("is_one_batch", [False, True])
+@pytest.mark.parametrize("erase", [False, True])
+async def test_an_update_of_a_correction_does_not_go_with_the_version_that_it_overtook(
+    lite_region, is_one_batch, erase
+):
+    wrong, correction, other = made(1), made(1, "lake"), made(2)
+    await lite_region.put_through([wrong])
+    sent = [correction, update_of(correction), other]
+    tagged = SENT.with_parameters({CORRECTS: "1"})
+    apart = encode(tagged, sent[:1]), encode(SENT, sent[1:])
+    await lite_region.send(*([encode(tagged, sent)] if is_one_batch else apart))
+    async with writing(lite_region, writer=DRAINING):
+        await eventually(lambda: lite_region.api.get("doc-2"))
+        await Tables(lite_region.store, lite_region.settings).apply(
+            retraction_of(wrong, erase=erase)
+        )
+    assert keys(await lite_region.stored()) == keys(sent)
 
 
 async def has(region, queue, count):
