@@ -242,11 +242,12 @@ async def open_sender(
     limits: RateLimits,
     notify: Notify,
     on_refusal: OnRefusal,
+    make: Callable[..., Sender] = Sender,
 ) -> AsyncIterator[Sender]:
     """A sender on connections of its own, which are made when it first needs them."""
     publisher = Publisher(broker, for_writers=True)
     try:
         async with open_throttle(broker, limits, notify) as throttle:
-            yield Sender(publisher, broker, per_message, throttle, on_refusal)
+            yield make(publisher, broker, per_message, throttle, on_refusal)
     finally:
         await publisher.close()

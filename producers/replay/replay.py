@@ -27,6 +27,7 @@ from annostream.producers.publish.sender import (
     message_size,
     open_sender,
 )
+from annostream.producers.replay.sender import ReplaySender
 from annostream.producers.replay.tombstones import (
     export_tombstones,
     require_backup,
@@ -127,7 +128,9 @@ async def replay(
             await carrier.send_files(files)
             await carrier.send_journal(selection.input)
             await carrier.until_applied(notify)
-        async with open_sender(broker, per_message, limits, notify, request.on_refusal) as sender:
+        make = partial(ReplaySender, carrier.erasures)
+        sending = open_sender(broker, per_message, limits, notify, request.on_refusal, make)
+        async with sending as sender:
             summary = await _send_all(selection, clearance, tags, sender, checkpoint)
     for notice in clearance.notices("Withheld", to or settings.region):
         notify(notice)

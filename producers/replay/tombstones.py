@@ -15,6 +15,7 @@ from annostream.producers.inputs.journal import JournalInput
 from annostream.producers.inputs.opening import STORE, InputRequest, is_files
 from annostream.producers.inputs.protocol import Input
 from annostream.producers.publish.sender import SENDER
+from annostream.producers.replay.sender import Erasures
 from annostream.producers.reporting import Notify
 from annostream.streams.amqp.inspector import QueueInspector
 from annostream.streams.amqp.publisher import Publisher
@@ -85,6 +86,7 @@ class TombstoneSender:
         self, settings: Settings, store: Store, auths: Collection[str] | None, *, dry_run: bool
     ) -> None:
         self.lacking = 0
+        self.erasures = Erasures(store, settings.tables)
         self._broker = settings.broker
         self._store = store
         self._stored = Tombstones(store, settings.tables)
@@ -176,6 +178,7 @@ class TombstoneSender:
                 "store what is retracted. Upgrade or stop it, and run this again."
             )
         await publish_tombstones(self._publisher, self._broker, self._envelope, tombstones)
+        self.erasures.note_sent(tombstones)
         self._last = tombstones
 
 

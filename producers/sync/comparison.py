@@ -10,6 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 
 from annostream.producers.inputs.protocol import Progress, Tagged, Tags
 from annostream.producers.inputs.selection import ClearanceFilter, Selection, listed_auths
@@ -20,6 +21,7 @@ from annostream.producers.publish.sender import (
     message_size,
     open_sender,
 )
+from annostream.producers.replay.sender import Erasures, ReplaySender
 from annostream.producers.reporting import Notify, OnRefusal
 from annostream.producers.sync.coverage import Coverage, identity_of
 from annostream.producers.sync.tombstones import TombstoneComparison
@@ -115,9 +117,10 @@ async def sync(settings: Settings, store: Store, request: SyncRequest) -> SyncSu
         request.on_progress,
         fitting_sources=VISIBILITY in where.metadata,
     )
+    make = partial(ReplaySender, Erasures(store, settings.tables))
     async with (
         open_asker(broker, settings.region, name) as asker,
-        open_sender(broker, size, request.limits, notify, request.on_refusal) as sender,
+        open_sender(broker, size, request.limits, notify, request.on_refusal, make) as sender,
     ):
         comparison = Comparison(settings, request, selection, asker, auths)
         summary = await comparison.run(sender, Tombstones(store, settings.tables))

@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ from annostream.producers.inputs.store import StoreInput
 from annostream.producers.publish.checking import Stamp, check, entry_of
 from annostream.producers.publish.sender import RateLimits, Sender, message_size, open_sender
 from annostream.producers.replay.replay import as_replay, default_tags
+from annostream.producers.replay.sender import ReplaySender
 from annostream.producers.replay.tombstones import sending_tombstones
 from annostream.producers.verify.comparison import Comparer, Outline, Presence, outline
 from annostream.streams.errors import Misconfigured
@@ -128,7 +130,8 @@ async def verify(
             on_difference,
             maybe_rehashed=stamp is None and is_files(request.spec),
         )
-        sending = open_sender(settings.broker, size, limits, notify, request.on_refusal)
+        make = partial(ReplaySender, carrier.erasures)
+        sending = open_sender(settings.broker, size, limits, notify, request.on_refusal, make)
         async with sending as sender, sender:
             summary = await verification.run(sender if repair else None, tags)
     for notice in clearance.notices("Not checked", settings.region):

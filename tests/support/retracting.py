@@ -33,6 +33,12 @@ def update_of(target, number=1, **metadata):
     return made(number, "amended", {"updates": target.annotationId, **metadata})
 
 
+def update_before(target):
+    """One that a store lists before its target."""
+    updates = (update_of(target, int(target.documentId[4:]), note=str(n)) for n in range(1000))
+    return next(own for own in updates if own.annotationId < target.annotationId)
+
+
 def output_of(parent, number, **metadata):
     return made(number, "output", {"derivedFrom": derived_from(parent), **metadata})
 

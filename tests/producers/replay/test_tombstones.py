@@ -15,6 +15,7 @@ from tests.support.retracting import (
     publish,
     restore_of,
     retraction_of,
+    update_before,
     update_of,
 )
 from tests.support.waiting import eventually
@@ -117,3 +118,24 @@ async def test_what_is_not_a_whole_backup_is_refused(lite_region):
         with pytest.raises(annostream.BadInput, match=words):
             await api.replay([], tombstones=file)
     assert await lite_region.depth(lite_region.settings.broker.retraction_queue) == 0
+
+
+@pytest.mark.parametrize("is_erased_first", [False, True])
+async def test_an_update_of_a_correction_survives_a_rebuild_though_the_original_was_erased(
+    lite_region, is_erased_first
+):
+    region, update = lite_region, update_before(CORRECTION)
+    backup, second = region.folder / "backup.pb", region.folder / "backup.tombstones"
+    await Tables(region.store, region.settings).apply(retraction_of(ERASED, erase=True))
+    await region.put_through([CORRECTION, update])
+    await region.api.export(backup, tombstones=second)
+    await lose_tables(region)
+    if is_erased_first:
+        await region.api.replay(second)
+        await region.drain()
+
+    summary = await region.api.replay([backup, second], per_message=1)
+
+    assert (summary.published, summary.tombstones) == (2, 0 if is_erased_first else 1)
+    await region.drain(writer={"batch_annotations": 1, "prefetch": 1})
+    assert keys(await region.stored()) == keys([CORRECTION, update])

@@ -1,9 +1,20 @@
 """`sync` between regions of which one has missed a retraction, a restore or an erasure."""
 
+from annostream.streams.codec.messages import decode_message
+from annostream.streams.model.envelope import TARGET_CORRECTS
+from tests.consumers.writer.support import writing
 from tests.producers.sync.test_sync import QUEUES, until_equal
 from tests.support.annotations import METADATA
 from tests.support.region import restricted_url
-from tests.support.retracting import Tables, keys, listed, made, restore_of, retraction_of
+from tests.support.retracting import (
+    Tables,
+    keys,
+    listed,
+    made,
+    restore_of,
+    retraction_of,
+    update_before,
+)
 
 GONE, ERASED, BACK, WRONG = map(made, range(1, 5))
 CORRECTED, SECRET = made(4, "stream"), made(5, metadata=METADATA | {"visibility": "PRIVATE"})
@@ -46,3 +57,19 @@ async def test_a_peer_that_refuses_tombstones_still_gets_the_annotations(mesh, r
         found = await a.api.sync("b", on_notice=notices.append)
     assert (found.sent, found.tombstones_missing, found.tombstones_sent) == (1, 1, 0)
     assert any("refuses tombstones" in text for text in notices)
+
+
+async def test_an_update_of_a_correction_is_sent_after_it_if_the_original_was_erased(mesh):
+    await mesh.add("ab")
+    await mesh.join(["ab"], QUEUES, per_message=1, tombstones=False)
+    a, b, update = mesh["a"], mesh["b"], update_before(CORRECTED)
+    await Tables(a.store, a.settings).apply(retraction_of(WRONG, erase=True))
+    await a.put_through([CORRECTED, update])
+    tap = await b.tap(b.settings.broker.exchange)
+    async with writing(b, writer={"drain_timeout": 0.01}):
+        assert (await a.api.sync("b", all=True)).sent == 2
+    sent = [decode_message(own.body) for own in await b.take(tap)]
+    assert [(m.annotations[0].annotationId, TARGET_CORRECTS in m.parameters) for m in sent] == [
+        (CORRECTED.annotationId, False),
+        (update.annotationId, True),
+    ]
