@@ -95,11 +95,12 @@ def _delivery(ledger, audits, version, offer):
     stops = offer.waived | {
         name for name, audit in audits.items() if not any(map(audit.passes_on, version.forms))
     }
-    # Parked for its source, it goes no further, even if another offer is stored with its own id.
-    uncleared = ledger.not_cleared_for(offer.source) & audits.keys() if offer.source else ()
-    stops |= {
-        n for n in uncleared if "not-cleared" in audits[n].held.parked.get(version.content, ())
-    }
+    # Parked as it was sent, it goes no further, even if another offer is stored with its own id.
+    uncleared = ledger.not_cleared_for(offer.source) if offer.source else ()
+    for name, audit in audits.items():
+        reasons = audit.held.parked.get(version.content, ())
+        if "conflict" in reasons or ("not-cleared" in reasons and name in uncleared):
+            stops |= {name}
     spared = {name for name, audit in audits.items() if audit.may_have_spared(version)}
     due = {offer.region} if offer.is_bulk else ledger.reach(version, offer, stops=stops | spared)
     if version in ledger.retractions.decisions and not offer.is_restore:
