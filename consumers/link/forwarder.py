@@ -129,7 +129,9 @@ class Forwarder:
             except (Unavailable, Misconfigured) as error:
                 self._requeue(batch, error)
             else:
-                await self._outbox.acknowledge(batch.taken, refused)
+                # That correction may lie in a gap, and the log has the two in their order.
+                again = outgoing.updates_erased
+                await self._outbox.acknowledge(batch.taken, refused, again_from_log=again)
                 self.metrics.count(batch.outgoing, sent.messages, len(sent.oversized))
                 if batch.taken.fills_gap:
                     self.metrics.caught_up.inc(batch.outgoing.sent - len(sent.oversized))

@@ -26,11 +26,13 @@ from annostream.streams.model.envelope import (
 )
 from annostream.streams.model.identity import Identity
 from annostream.streams.model.tombstones import (
+    Parent,
     Tombstone,
     TombstoneEvent,
+    as_target,
     digest_of,
     identity_of,
-    target_of,
+    targets_of,
 )
 from annostream.streams.proto.annotation_pb2 import Annotation
 from annostream.streams.settings.workers import PeerSettings
@@ -72,14 +74,14 @@ class OutgoingBatch:
     tombstones: list[TombstoneEvent] = field(default_factory=list)
     tombstone_places: set[int] = field(default_factory=set)
     """Which of the outbox's messages they came from."""
+    updates_erased: bool = False
+    """It has an update of an erased annotation's correction, which is dropped without that."""
 
     def identities(self) -> Iterator[Identity]:
-        """Of its annotations, and of those that they update."""
-        for _, group in self.packed:
-            for own in group:
-                yield identity_of(own.annotation)
-                if target := target_of(own.annotation):
-                    yield target
+        return (identity_of(own.annotation) for _, group in self.packed for own in group)
+
+    def targets(self) -> set[Parent]:
+        return {t for _, group in self.packed for own in group for t in targets_of(own.annotation)}
 
     def add(
         self, envelope: Envelope, group: list[_Serialized], traces: list[str | None] | None
@@ -134,19 +136,23 @@ class Packer:
         return outgoing
 
     def with_corrections_marked(
-        self, outgoing: OutgoingBatch, stored: Mapping[Identity, Sequence[Tombstone]]
+        self, outgoing: OutgoingBatch, stored: Iterable[Tombstone]
     ) -> OutgoingBatch:
         """Corrections and their updates get messages of their own, behind their tombstones."""
         marked = replace(outgoing, bodies=[], contexts=[], packed=[])
         marked.tombstones = list(outgoing.tombstones)
+        gone: dict[Parent, list[Tombstone]] = defaultdict(list)
+        for own in stored:
+            if own.is_retracted:
+                gone[as_target(own.identity)].append(own)
         for (envelope, annotations), traces in zip_longest(outgoing.packed, outgoing.contexts):
             places: dict[tuple[int, int], list[int]] = defaultdict(list)
             for place, (annotation, _, _) in enumerate(annotations):
-                of_target, earlier = self._earlier(annotation, stored)
-                marked.tombstones += [
-                    TombstoneEvent(t, _tags(envelope)) for t in of_target + earlier
-                ]
-                places[len(of_target), len(earlier)].append(place)
+                of_targets, earlier = self._earlier(annotation, gone)
+                marked.updates_erased |= any(own.erases_dependents for own in of_targets)
+                for own in of_targets + earlier:
+                    marked.tombstones.append(TombstoneEvent(own, _tags(envelope)))
+                places[len(of_targets), len(earlier)].append(place)
             for counts, some in sorted(places.items()):
                 named = zip((TARGET_CORRECTS, CORRECTS), counts, strict=True)
                 tagged = envelope.with_parameters({name: str(n) for name, n in named if n})
@@ -155,18 +161,18 @@ class Packer:
         return marked
 
     def _earlier(
-        self, annotation: Annotation, stored: Mapping[Identity, Sequence[Tombstone]]
+        self, annotation: Annotation, gone: Mapping[Parent, Sequence[Tombstone]]
     ) -> tuple[list[Tombstone], list[Tombstone]]:
         """The retracted versions of what it updates, and its own."""
-        gone = [own for own in stored.get(identity_of(annotation), ()) if own.is_retracted]
-        digest = digest_of(annotation) if gone else b""
-        others = [own for own in gone if own.digest != digest]
+        identity = identity_of(annotation)
+        versions = [own for own in gone.get(as_target(identity), ()) if own.identity == identity]
+        digest = digest_of(annotation) if versions else b""
+        others = [own for own in versions if own.digest != digest]
         # If it is retracted itself, its target need not have a correction.
-        target = target_of(annotation) if len(others) == len(gone) else None
-        return self._to_send(stored.get(target, ()) if target else ()), self._to_send(others)
+        targets = targets_of(annotation) if len(others) == len(versions) else []
+        return self._to_send(own for t in targets for own in gone.get(t, ())), self._to_send(others)
 
-    def _to_send(self, stored: Sequence[Tombstone]) -> list[Tombstone]:
-        gone = (own for own in stored if own.is_retracted)
+    def _to_send(self, gone: Iterable[Tombstone]) -> list[Tombstone]:
         cleared = (tombstone_for(own, self._authorizations, with_content=False) for own in gone)
         return [own for own in cleared if own]
 

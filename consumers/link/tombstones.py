@@ -14,7 +14,6 @@ from annostream.streams.amqp.publisher import Outgoing, Publisher
 from annostream.streams.amqp.retractions import retraction_messages
 from annostream.streams.errors import AnnostreamError, Misconfigured, TooLarge, Unavailable
 from annostream.streams.model.envelope import Envelope
-from annostream.streams.model.identity import Identity
 from annostream.streams.model.tombstones import Tombstone, TombstoneEvent
 from annostream.streams.settings.schema import BrokerSettings, TableSettings
 from annostream.streams.stores.protocol import Store
@@ -112,19 +111,21 @@ class Corrections:
         self._is_usable = is_usable
         self._failed_at = -math.inf
 
-    async def find(self, outgoing: OutgoingBatch) -> dict[Identity, list[Tombstone]]:
+    async def find(self, outgoing: OutgoingBatch) -> list[Tombstone]:
         """The tombstones on their identities and targets. A link also works without the store."""
         is_paused = _monotonic() < self._failed_at + _RETRY_SECONDS
         if not outgoing.bodies or is_paused or not self._is_usable():
-            return {}
+            return []
         try:
             async with asyncio.timeout(_LOOKUP_SECONDS):
                 auths = await self._store.authorizations() & self._packer.interest.authorizations
                 found = await self._tombstones.of(outgoing.identities(), auths)
+                of_targets = await self._tombstones.of_ids(outgoing.targets(), auths)
         except (Unavailable, Misconfigured, TimeoutError):
             self._failed_at = _monotonic()
-            return {}
-        return found
+            return []
+        every = (*found.values(), *of_targets.values())
+        return [*{own.key: own for some in every for own in some}.values()]
 
 
 def refusal_of(peer: str) -> tuple[str, str]:

@@ -151,15 +151,28 @@ class RetractionConsumer:
         """Store arrivals, after the tombstones that they may have overtaken in the other queue.
 
         An update that is stored too soon would go with the old version of its target. So those
-        with links come second, and those that a link has marked come last.
+        with links come second, and those that their sender has marked come last.
         """
         linked = [arrival for arrival in arrivals if arrival.record.has_links]
         marked = [arrival for arrival in linked if arrival.envelope.target_corrects]
         outcome = await self._add(without(arrivals, linked))
+        await self._wait_while(partial(self._tables.awaits_tombstones_of_targets, marked))
         outcome.extend(await self._add(without(linked, marked)))
-        await self._wait_while(partial(self._tables.awaits_targets, marked))
-        outcome.extend(await self._add(marked))
+        outcome.extend(await self._add_after_corrections(marked))
         return outcome
+
+    async def _add_after_corrections(self, updates: Sequence[Arrival]) -> Outcome:
+        """One whose correction does not come gets no tombstone, so it can be sent again."""
+        outcome, pause, waited = Outcome(), _FIRST_PAUSE_SECONDS, 0.0
+        while updates and waited < _LONGEST_WAIT_SECONDS:
+            waiting = await self._tables.awaiting_corrections(updates)
+            if ready := without(updates, waiting):
+                outcome.extend(await self._add(ready))
+            else:
+                await asyncio.sleep(pause)
+                waited, pause = waited + pause, min(2 * pause, 1)
+            updates = waiting
+        return outcome.drop(updates)
 
     async def _add(self, arrivals: Sequence[Arrival]) -> Outcome:
         """A conflict is tried again after the tombstones that this writer holds."""

@@ -27,7 +27,7 @@ from annostream.producers.publish.sender import (
     message_size,
     open_sender,
 )
-from annostream.producers.replay.sender import ReplaySender
+from annostream.producers.replay.sender import Erasures, ReplaySender
 from annostream.producers.replay.tombstones import (
     export_tombstones,
     require_backup,
@@ -128,7 +128,7 @@ async def replay(
             await carrier.send_files(files)
             await carrier.send_journal(selection.input)
             await carrier.until_applied(notify)
-        make = partial(ReplaySender, carrier.erasures)
+        make = partial(ReplaySender, Erasures(store, settings, to) if to else carrier.erasures)
         sending = open_sender(broker, per_message, limits, notify, request.on_refusal, make)
         async with sending as sender:
             summary = await _send_all(selection, clearance, tags, sender, checkpoint)

@@ -86,7 +86,7 @@ class TombstoneSender:
         self, settings: Settings, store: Store, auths: Collection[str] | None, *, dry_run: bool
     ) -> None:
         self.lacking = 0
-        self.erasures = Erasures(store, settings.tables)
+        self.erasures = Erasures(store, settings)
         self._broker = settings.broker
         self._store = store
         self._stored = Tombstones(store, settings.tables)

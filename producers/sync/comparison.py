@@ -117,7 +117,7 @@ async def sync(settings: Settings, store: Store, request: SyncRequest) -> SyncSu
         request.on_progress,
         fitting_sources=VISIBILITY in where.metadata,
     )
-    make = partial(ReplaySender, Erasures(store, settings.tables))
+    make = partial(ReplaySender, Erasures(store, settings, name))
     async with (
         open_asker(broker, settings.region, name) as asker,
         open_sender(broker, size, request.limits, notify, request.on_refusal, make) as sender,

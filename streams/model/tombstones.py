@@ -221,12 +221,6 @@ def identity_of(annotation: Annotation) -> Identity:
     return Identity(own.shard, own.dataType, own.uid, own.annotationType, own.annotationId)
 
 
-def target_of(annotation: Annotation) -> Identity | None:
-    """What it updates, if that has the same type, as it usually does."""
-    target = annotation.metadata.get(UPDATES, "").strip()
-    return identity_of(annotation)._replace(annotation_id=target) if target else None
-
-
 def without_source(annotation: Annotation) -> Annotation:
     """A copy that names its source by hash only."""
     copy = Annotation()
@@ -265,6 +259,15 @@ def parents_of(annotation: Annotation) -> frozenset[Parent]:
     if target := metadata.get(UPDATES, "").strip():
         parents.add(Parent(home, target))
     return frozenset(p for p in parents if p[:2] != (home, annotation.annotationId))
+
+
+def targets_of(annotation: Annotation) -> list[Parent]:
+    """The parents that it names by id alone, so that a correction can take their place."""
+    return [parent for parent in parents_of(annotation) if not parent.digest]
+
+
+def as_target(identity: Identity) -> Parent:
+    return Parent(address_of(identity), identity.annotation_id)
 
 
 def address_of(identity: Identity) -> Address:

@@ -26,7 +26,7 @@ from annostream.streams.model.tombstones import (
     Tombstone,
     TombstoneEvent,
     parents_of,
-    target_of,
+    targets_of,
 )
 from annostream.streams.model.visibility import implies, satisfies
 from annostream.streams.proto.annotation_pb2 import Annotation
@@ -47,6 +47,7 @@ _Keys = frozenset[tuple[Identity, bytes]]
 _SENDER = "annostream"
 # An update can follow a restored version of its target, while the id counts as retracted.
 _MOST_DROPS = 8
+_CALLS_A_BATCH = 4
 _TAGS = (REGION_ID, REGION_PATH)
 _REFUSED = "The store refused the tombstone, for its size or by a constraint of the table."
 
@@ -72,7 +73,8 @@ class RetractingWriter:
         self._eraser = Eraser(store, names)
         self._replacements = Replacements(store, names)
         self._local = Envelope.of(_SENDER, {REGION_ID: settings.region})
-        self._expects_erased = False
+        self._expects_erased = 0
+        """For this many more calls."""
 
     async def scope(self) -> str:
         return await self._writer.scope()
@@ -86,7 +88,8 @@ class RetractingWriter:
         if not self.sees_tombstones:
             return await self._writer.add(arrivals)
         outcome = await self._settle(list(arrivals), [])
-        self._expects_erased = any(event.tombstone.erased for event in outcome.tombstones)
+        met_erased = any(event.tombstone.erased for event in outcome.tombstones)
+        self._expects_erased = _CALLS_A_BATCH if met_erased else max(0, self._expects_erased - 1)
         return outcome
 
     async def apply(self, events: Sequence[TombstoneEvent]) -> Outcome:
@@ -116,16 +119,28 @@ class RetractingWriter:
             for a in corrections
         )
 
-    async def awaits_targets(self, updates: Sequence[Arrival]) -> bool:
-        """Whether one of these updates of corrections would still meet an older version."""
-        targets = {target_of(a.record.annotation): a.envelope.target_corrects for a in updates}
-        counts = {target: count for target, count in targets.items() if target}
-        if not (counts and self.sees_tombstones):
+    async def awaits_tombstones_of_targets(self, updates: Sequence[Arrival]) -> bool:
+        """The same for the ids that these updates name."""
+        if not (updates and self.sees_tombstones):
             return False
+        targets = [targets_of(arrival.record.annotation) for arrival in updates]
         auths = await self._store.authorizations()
-        found = await self._tombstones.of(counts, auths)
-        is_ahead = any(len(found.get(target, ())) < count for target, count in counts.items())
-        return is_ahead or bool(await self._orphans(updates, auths))
+        found = await self._tombstones.of_ids([each for own in targets for each in own], auths)
+        return any(
+            sum(len(found.get(each, ())) for each in own) < arrival.envelope.target_corrects
+            for arrival, own in zip(updates, targets, strict=True)
+        )
+
+    async def awaiting_corrections(self, updates: Sequence[Arrival]) -> list[Arrival]:
+        """Those that would now be erased, because no correction holds the id that they name."""
+        if not (updates and self.sees_tombstones):
+            return []
+        auths = await self._store.authorizations()
+        targets = {each for a in updates for each in targets_of(a.record.annotation)}
+        taken = await self._retractor.dependents.retracted(targets, auths)
+        erased = {target for target, own in taken.items() if own.erases_dependents}
+        orphans = [arrival for arrival in updates if not erased.isdisjoint(_parents(arrival))]
+        return without(orphans, await self._heads.retracted(orphans, auths))
 
     async def _settle(
         self, arrivals: list[Arrival], events: list[TombstoneEvent], copying: _Keys = frozenset()

@@ -14,9 +14,11 @@ from annostream.streams.model import tombstone_layout as layout
 from annostream.streams.model.identity import Address, Identity
 from annostream.streams.model.layout import annotation_span
 from annostream.streams.model.tombstones import (
+    Parent,
     Retraction,
     Tombstone,
     address_of,
+    as_target,
     digest_of,
     identity_of,
     retracting,
@@ -147,6 +149,17 @@ class Tombstones:
         found = defaultdict(list)
         for own in await self.with_content(listed, auths) if content else listed:
             found[own.identity].append(own)
+        return dict(found)
+
+    async def of_ids(
+        self, targets: Collection[Parent], auths: Collection[str]
+    ) -> dict[Parent, list[Tombstone]]:
+        """The same for ids, whatever their type."""
+        spans = [layout.heads_of_id(*target[:2]) for target in set(targets)]
+        heads = heads_in(await self._store.lookup(self._table, spans, auths) if spans else [])
+        found: dict[Parent, list[Tombstone]] = defaultdict(list)
+        for identity in heads:
+            found[as_target(identity)] += tombstones_in(heads, identity)
         return dict(found)
 
     async def retracted(

@@ -93,15 +93,19 @@ class Subscription:
         """Whether the batch is still ours to finish. After `requeue` it is not."""
         return taken.consumer is self._consumer
 
-    async def acknowledge(self, taken: Taken, unfinished: Collection[int] = ()) -> None:
+    async def acknowledge(
+        self, taken: Taken, unfinished: Collection[int] = (), *, again_from_log: bool = False
+    ) -> None:
         """Call it for the batches in the order in which they were taken.
 
         The deliveries at the positions `unfinished` leave the queue too, so that they hold up no
-        other. They stay an open gap, and come again from the store.
+        other. They stay an open gap, and come again from the store. With `again_from_log`, a batch
+        from the queue counts as lost, and comes once more after whatever was lost before it.
         """
         for place, stamp in enumerate(taken.stamps):
             if not taken.fills_gap:
-                self.catch_up.acknowledge(stamp, is_finished=place not in unfinished)
+                is_finished = place not in unfinished and not again_from_log
+                self.catch_up.acknowledge(stamp, is_finished=is_finished)
             elif stamp and place not in unfinished:
                 self.catch_up.position.finish(stamp)
             if stamp and place in unfinished:

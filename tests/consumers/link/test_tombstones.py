@@ -11,11 +11,12 @@ from yarl import URL
 import annostream
 from annostream.consumers.link import tombstones
 from annostream.consumers.link.outbox import Packer
+from annostream.consumers.writer import retractions
 from annostream.streams.amqp.topology import outbox_of
 from annostream.streams.codec.messages import decode_message, encode
 from annostream.streams.codec.retractions import decode_tombstones, encode_tombstones
 from annostream.streams.model.envelope import TARGET_CORRECTS, Envelope
-from annostream.streams.model.tombstones import TombstoneEvent, identity_of
+from annostream.streams.model.tombstones import TombstoneEvent
 from annostream.streams.settings.schema import BrokerSettings
 from annostream.streams.settings.workers import PeerSettings
 from tests.consumers.link.mesh import sent_by_link
@@ -176,11 +177,25 @@ async def test_an_update_of_a_correction_waits_at_the_peer_for_other_writers(mes
     assert await holds(b, corrected, update, KEPT)
 
 
+async def test_an_update_outlives_a_gap_that_holds_the_correction_of_an_erased_annotation(
+    mesh, monkeypatch
+):
+    monkeypatch.setattr(retractions, "_LONGEST_WAIT_SECONDS", 0.1)
+    a, b = await pair(mesh, link={})
+    await Tables(a.store, a.settings).apply(retraction_of(BAD, erase=True))
+    await a.put_through([corrected := made(1, "stream")])
+    assert await a.take(outbox_of(a.settings, "b"))
+    await a.put_through([update := update_of(corrected)])
+    async with mesh.running():
+        await eventually(lambda: holds(b, corrected, update))
+    assert [own.key for own in await listed(b)] == [retraction_of(BAD).key]
+
+
 def test_an_update_that_went_with_its_target_is_not_sent_as_that_of_a_correction():
     settings = PeerSettings(url="amqp://localhost", authorizations=["PUBLIC"])
     packer, old, new = Packer("a", "b", settings), update_of(BAD), update_of(BAD, note="new")
     batch = packer.pack([encode(Envelope.of("test", {"region.id": "a"}), [new, old])])
-    stored = {identity_of(own): [retraction_of(own)] for own in (BAD, old)}
+    stored = map(retraction_of, (BAD, old))
     bodies = packer.with_corrections_marked(batch, stored).bodies
     sent = [
         (dict(m.parameters).get(TARGET_CORRECTS), *m.annotations)

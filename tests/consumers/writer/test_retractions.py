@@ -1,9 +1,11 @@
 """Tombstones through the broker: what a writer applies, announces, parks and refuses."""
 
+import math
 from unittest.mock import AsyncMock
 
 import pytest
 
+from annostream.consumers.writer import retractions
 from annostream.consumers.writer.poison import CRASHES_BEFORE_PARKING
 from annostream.consumers.writer.settled_copies import store_overtaken
 from annostream.streams.accumulo import Permission
@@ -14,7 +16,7 @@ from annostream.streams.codec.retractions import decode_tombstones
 from annostream.streams.errors import Misconfigured
 from annostream.streams.model.changes import STAMP_HEADER, Stamp
 from annostream.streams.model.copies import replacement_by
-from annostream.streams.model.envelope import RETRACTION, Envelope
+from annostream.streams.model.envelope import RETRACTION, TARGET_CORRECTS, Envelope
 from annostream.streams.model.record import prepare
 from annostream.streams.model.tombstones import Retraction, Tombstone
 from annostream.streams.proto.annotation_pb2 import AnnotationMessage
@@ -131,6 +133,23 @@ async def test_a_correction_that_overtook_its_retraction_is_stored_and_an_older_
         await until_shown(region, correction)
         await eventually(lambda: _has_parked(region, 1))
     assert keys(await region.stored()) == keys([correction])
+
+
+async def test_marked_updates_wait_neither_for_each_other_nor_once_they_are_retracted(
+    lite_region, monkeypatch
+):
+    monkeypatch.setattr(retractions, "_LONGEST_WAIT_SECONDS", math.inf)
+    tables, correction = Tables(lite_region.store, lite_region.settings), made(1, "stream")
+    old = update_of(ONE)
+    await tables.add(ONE, old, OTHER, gone := update_of(OTHER, 2))
+    await tables.apply(*(retraction_of(own, erase=True) for own in (ONE, OTHER)))
+    again = made(1, "amended again", {"updates": ONE.annotationId})
+    chain = [update_of(again), again, correction]
+    assert again.annotationId == old.annotationId
+    await lite_region.send(encode(SENT.with_parameters({TARGET_CORRECTS: "1"}), [gone, *chain]))
+    async with writing(lite_region, writer={"drain_timeout": 1}):
+        await until_shown(lite_region, *chain)
+    assert await lite_region.depth(lite_region.settings.broker.queue) == 0
 
 
 async def test_a_conflict_stays_parked_if_what_it_met_was_reclassified_or_only_lost_its_parent(

@@ -1,13 +1,20 @@
 """Backups and the journal: what is retracted is left out, and stays so through a rebuild."""
 
+from functools import partial
+
 import pytest
 
 import annostream
+from annostream.producers.replay.sender import Erasures, ReplaySender
+from annostream.streams.codec.messages import decode_message
 from annostream.streams.formats.tombstone_file import read_tombstones, writing_tombstones
+from annostream.streams.model.record import prepare
+from annostream.streams.settings.workers import PeerSettings
 from annostream.streams.stores.tombstones import Tombstones
 from tests.consumers.writer.support import writing
 from tests.support.region import AUTHS
 from tests.support.retracting import (
+    SENT,
     Tables,
     keys,
     listed,
@@ -126,7 +133,10 @@ async def test_an_update_of_a_correction_survives_a_rebuild_though_the_original_
 ):
     region, update = lite_region, update_before(CORRECTION)
     backup, second = region.folder / "backup.pb", region.folder / "backup.tombstones"
-    await Tables(region.store, region.settings).apply(retraction_of(ERASED, erase=True))
+    tables = Tables(region.store, region.settings)
+    await tables.add(ERASED, namesake := made(2, "old", update.metadata))
+    assert namesake.annotationId == update.annotationId
+    await tables.apply(retraction_of(ERASED, erase=True))
     await region.put_through([CORRECTION, update])
     await region.api.export(backup, tombstones=second)
     await lose_tables(region)
@@ -136,6 +146,39 @@ async def test_an_update_of_a_correction_survives_a_rebuild_though_the_original_
 
     summary = await region.api.replay([backup, second], per_message=1)
 
-    assert (summary.published, summary.tombstones) == (2, 0 if is_erased_first else 1)
+    assert (summary.published, summary.tombstones) == (2, 0 if is_erased_first else 2)
     await region.drain(writer={"batch_annotations": 1, "prefetch": 1})
     assert keys(await region.stored()) == keys([CORRECTION, update])
+
+
+async def test_a_held_update_goes_when_its_document_ends_and_only_then_is_progress_saved(
+    lite_region,
+):
+    region, update, saved = lite_region, update_before(CORRECTION), []
+    await Tables(region.store, region.settings).apply(retraction_of(ERASED, erase=True))
+    erasures = Erasures(region.store, region.settings)
+    async with ReplaySender(erasures, region._publisher, region.settings.broker, 1) as sender:
+        for step, own in enumerate((update, CORRECTION, KEPT, BACK)):
+            await sender.send([(SENT, [prepare(own)])], partial(saved.append, step))
+    sent = [decode_message(own.body) for own in await region.take(region.settings.broker.queue)]
+    assert [own.annotations[0] for own in sent] == [CORRECTION, KEPT, update, BACK]
+    assert saved == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("peer", "is_told"),
+    [
+        ({"authorizations": ["PUBLIC", "PRIVATE"]}, True),
+        ({"authorizations": ["PUBLIC"]}, False),
+        ({"authorizations": ["PUBLIC", "PRIVATE"], "tombstones": False}, False),
+    ],
+)
+async def test_an_update_is_marked_only_for_a_peer_that_gets_the_erasure(
+    lite_region, peer, is_told
+):
+    await Tables(lite_region.store, lite_region.settings).apply(retraction_of(SECRET, erase=True))
+    peers = {"b": PeerSettings(url="amqp://localhost", **peer)}
+    erasures = Erasures(
+        lite_region.store, lite_region.settings.model_copy(update={"peers": peers}), "b"
+    )
+    assert bool(await erasures.threatened([prepare(update_of(SECRET, 5))])) == is_told

@@ -1,7 +1,10 @@
 """`sync` between regions of which one has missed a retraction, a restore or an erasure."""
 
+import asyncio
+
 from annostream.streams.codec.messages import decode_message
 from annostream.streams.model.envelope import TARGET_CORRECTS
+from annostream.streams.stores.retracting_writer import RetractingWriter
 from tests.consumers.writer.support import writing
 from tests.producers.sync.test_sync import QUEUES, until_equal
 from tests.support.annotations import METADATA
@@ -59,12 +62,16 @@ async def test_a_peer_that_refuses_tombstones_still_gets_the_annotations(mesh, r
     assert any("refuses tombstones" in text for text in notices)
 
 
-async def test_an_update_of_a_correction_is_sent_after_it_if_the_original_was_erased(mesh):
+async def test_an_update_of_a_correction_is_sent_after_it_if_the_original_was_erased(
+    mesh, monkeypatch
+):
     await mesh.add("ab")
-    await mesh.join(["ab"], QUEUES, per_message=1, tombstones=False)
+    await mesh.join(["ab"], QUEUES, per_message=1)
     a, b, update = mesh["a"], mesh["b"], update_before(CORRECTED)
     await Tables(a.store, a.settings).apply(retraction_of(WRONG, erase=True))
     await a.put_through([CORRECTED, update])
+    # The peer is slow to apply the erasure, and so reports both as missing.
+    monkeypatch.setattr(RetractingWriter, "apply", lambda *_: asyncio.Event().wait())
     tap = await b.tap(b.settings.broker.exchange)
     async with writing(b, writer={"drain_timeout": 0.01}):
         assert (await a.api.sync("b", all=True)).sent == 2
