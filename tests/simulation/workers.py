@@ -38,7 +38,7 @@ from tests.simulation.broker import (
     MemoryPublisher,
 )
 from tests.simulation.loop import Process
-from tests.simulation.network import Wire
+from tests.simulation.network import Fate, Wire
 from tests.simulation.redis import MemoryRedis
 from tests.simulation.store import MemoryStore
 
@@ -225,6 +225,18 @@ class CacheWorker(Worker):
         )
 
 
+class _ImportWire(Wire):
+    """No import lands after its retry: Accumulo resumes the transaction, and SQLite keeps order."""
+
+    def __init__(self, network, process, server, table):
+        super().__init__(network, process, server)
+        self._importing = f"write {table}"
+
+    def fate(self, what):
+        fate = super().fate(what)
+        return Fate.UNANSWERED if fate is Fate.LATE and what == self._importing else fate
+
+
 class LoaderWorker(Worker):
     """Without the product's watcher, which goes by the real clock."""
 
@@ -233,7 +245,12 @@ class LoaderWorker(Worker):
     def start(self):
         self.process = Process(self.name, self._on_death)
         publisher = MemoryPublisher(self._wire(self.region.broker))
-        loader = Loader(self.region.settings, self._store(), publisher, self._wall_clock)
+        settings, network = self.region.settings, self._world.network
+        wire = _ImportWire(
+            network, self.process, self.region.store, settings.tables.bulk_annotations
+        )
+        store = MemoryStore(wire, settings.store.authorizations)
+        loader = Loader(settings, store, publisher, self._wall_clock)
         self._spawn(self._load(loader))
 
     def problems(self):
