@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from annostream.streams.cells import Cell, Range
 from annostream.streams.model import layout, tombstone_layout
-from annostream.streams.model.identity import Address, Identity
+from annostream.streams.model.identity import Identity
 from annostream.streams.model.metadata import DERIVED_FROM
 from annostream.streams.model.tombstones import (
     Parent,
@@ -29,7 +29,12 @@ from annostream.streams.stores.identities import annotation_tables, read_cells
 from annostream.streams.stores.neighbours import look_up_neighbours
 from annostream.streams.stores.protocol import Store
 from annostream.streams.stores.source_writer import write_cells
-from annostream.streams.stores.tombstones import heads_in, tombstones_in
+from annostream.streams.stores.tombstones import (
+    HeadFinder,
+    heads_in,
+    tombstones_by_id,
+    tombstones_in,
+)
 from annostream.streams.support.concurrency import groups
 
 DOCUMENTS_AT_ONCE = 200
@@ -48,6 +53,7 @@ class Dependents:
     def __init__(self, store: Store, names: TableSettings) -> None:
         self._store = store
         self._names = names
+        self._heads = HeadFinder(store, names.annotations)
 
     async def register(
         self, dependents: Iterable[tuple[Identity, bytes, Iterable[Parent]]], now: int
@@ -67,15 +73,11 @@ class Dependents:
 
         An id without a digest is not retracted while a correction holds it.
         """
-        spans = list({tombstone_layout.heads_of_id(*parent[:2]) for parent in parents})
-        heads = heads_in(await self._look_up(self._names.annotations, spans, auths))
-        by_id: dict[tuple[Address, str], list[Tombstone]] = defaultdict(list)
-        for identity in heads:
-            gone = [own for own in tombstones_in(heads, identity) if own.is_retracted]
-            by_id[address_of(identity), identity.annotation_id] += gone
-        found = {}
+        heads = await self._heads.of_ids(parents, auths)
+        by_id, found = tombstones_by_id(heads), {}
         for parent in parents:
-            if named := [t for t in by_id[parent[:2]] if parent.digest in (b"", t.digest)]:
+            gone = (own for own in by_id.get(Parent(*parent[:2]), ()) if own.is_retracted)
+            if named := [own for own in gone if parent.digest in (b"", own.digest)]:
                 found[parent] = max(named, key=_recency)
         vague = {own.identity for parent, own in found.items() if not parent.digest}
         corrected = {

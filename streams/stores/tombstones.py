@@ -70,6 +70,14 @@ def tombstones_in(heads: Heads, identity: Identity) -> list[Tombstone]:
     return [own for head in heads.get(identity, ()) for own in head.tombstones]
 
 
+def tombstones_by_id(heads: Heads) -> dict[Parent, list[Tombstone]]:
+    """The keys have no digest."""
+    found: dict[Parent, list[Tombstone]] = defaultdict(list)
+    for identity in heads:
+        found[as_target(identity)] += tombstones_in(heads, identity)
+    return dict(found)
+
+
 class HeadFinder:
     """Finds the heads of identities, and asks only in shards that have tombstones.
 
@@ -100,6 +108,9 @@ class HeadFinder:
         if together:
             return heads_in(await look_up_neighbours(self._store, self._table, spans, auths))
         return await self._read(spans, auths)
+
+    async def of_ids(self, parents: Collection[Parent], auths: Collection[str]) -> Heads:
+        return await self._read([*{layout.heads_of_id(*own[:2]) for own in parents}], auths)
 
     async def retracted(self, arrivals: Sequence[Arrival], auths: Collection[str]) -> list[Arrival]:
         heads = await self.of({arrival.record.identity for arrival in arrivals}, auths)
@@ -155,12 +166,7 @@ class Tombstones:
         self, targets: Collection[Parent], auths: Collection[str]
     ) -> dict[Parent, list[Tombstone]]:
         """The same for ids, whatever their type."""
-        spans = [layout.heads_of_id(*target[:2]) for target in set(targets)]
-        heads = heads_in(await self._store.lookup(self._table, spans, auths) if spans else [])
-        found: dict[Parent, list[Tombstone]] = defaultdict(list)
-        for identity in heads:
-            found[as_target(identity)] += tombstones_in(heads, identity)
-        return dict(found)
+        return tombstones_by_id(await self._heads.of_ids(targets, auths))
 
     async def retracted(
         self, annotations: Sequence[Annotation], auths: Collection[str]
