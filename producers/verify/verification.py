@@ -1,6 +1,7 @@
 """Finds what an input has that the store lacks or holds otherwise, and can send what it lacks.
 
 Three batches are looked up while the next is read, so memory does not grow with the input.
+Only corrections that are missing, and updates that may be meant for them, are kept until the end.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import compress
 from typing import NamedTuple
 
 from annostream.producers.inputs.opening import (
@@ -20,7 +21,7 @@ from annostream.producers.inputs.opening import (
     limit_to,
     select,
 )
-from annostream.producers.inputs.protocol import Tags
+from annostream.producers.inputs.protocol import Tagged, Tags
 from annostream.producers.inputs.selection import (
     YIELD_EVERY,
     ClearanceFilter,
@@ -45,14 +46,15 @@ from annostream.streams.settings.schema import Settings
 from annostream.streams.stores.protocol import Store
 from annostream.streams.stores.reader import Reader
 from annostream.streams.stores.tables import require_namespace
-from annostream.streams.support.concurrency import rebatch
+from annostream.streams.support.concurrency import groups, rebatch
 
 _BATCH_ANNOTATIONS = 1000
 _BATCHES_AT_ONCE = 3
 _MAX_REMEMBERED_SOURCES = 50_000
 _REPAIRABLE = (Presence.MISSING, Presence.SOURCE_MISSING)
 _STORED = (Presence.PRESENT, Presence.SOURCE_MISSING)
-_IN_ORDER = (Presence.PRESENT, Presence.RETRACTED)
+_RETRACTED = (Presence.RETRACTED, Presence.TARGET_RETRACTED)
+_IN_ORDER = (Presence.PRESENT, *_RETRACTED)
 _Parts = Sequence[tuple[Tags, Sequence[Entry | Refusal]]]
 
 
@@ -166,6 +168,7 @@ class Verification:
         self._maybe_rehashed = maybe_rehashed
         self._found: Counter[Presence] = Counter()
         self._rehashed = 0
+        self._undecided: list[tuple[Tags, Record]] = []
 
     async def run(self, repair: Sender | None, defaults: Tags) -> VerifySummary:
         """The input must be open."""
@@ -193,6 +196,7 @@ class Verification:
             for task in pending:
                 task.cancel()
             await asyncio.gather(*pending, return_exceptions=True)
+        await self._decide_updates(repair, defaults)
         missing = self._found[Presence.MISSING] + self._found[Presence.SOURCE_MISSING]
         return VerifySummary(
             checked=self._found.total(),
@@ -238,17 +242,37 @@ class Verification:
         found = await self._comparer.findings(records, began_here)
         if self._maybe_rehashed:
             await self._find_rehashed(records, found)
-        for given, (record, finding) in zip(records, found, strict=True):
-            self._found[finding] += 1
-            self._rehashed += record is not given and finding in _STORED
-            if finding not in _IN_ORDER:
-                self._on_difference(Difference(finding.value, *record.identity, record.document_id))
+        remaining, lacking = iter(found), []
+        for tags, own in tagged:
+            lacking.append((tags, repairable := list[Record]()))
+            for given, (record, finding) in zip(own, remaining, strict=False):
+                self._rehashed += record is not given and finding in _STORED
+                if finding is Presence.TARGET_RETRACTED:
+                    self._undecided.append((tags, record))
+                else:
+                    self._report(record, finding)
+                if finding in _REPAIRABLE:
+                    repairable.append(record)
+        await self._repair(lacking, repair, defaults)
+
+    async def _decide_updates(self, repair: Sender | None, defaults: Tags) -> None:
+        """They come last, since the correction that one is meant for can be anywhere."""
+        for some in groups(self._undecided, lambda _: 1, _BATCH_ANNOTATIONS):
+            follow = await self._comparer.follow_corrections([record for _, record in some])
+            for (_, record), is_missing in zip(some, follow, strict=True):
+                self._report(record, Presence.MISSING if is_missing else Presence.RETRACTED)
+            lacking = [(tags, [record]) for tags, record in compress(some, follow)]
+            await self._repair(lacking, repair, defaults)
+
+    def _report(self, record: Record, finding: Presence) -> None:
+        self._found[finding] += 1
+        if finding not in _IN_ORDER:
+            self._on_difference(Difference(finding.value, *record.identity, record.document_id))
+
+    async def _repair(
+        self, lacking: Sequence[Tagged], repair: Sender | None, defaults: Tags
+    ) -> None:
         if repair:
-            remaining = iter(found)
-            lacking = [
-                (tags, [r for r, finding in islice(remaining, len(own)) if finding in _REPAIRABLE])
-                for tags, own in tagged
-            ]
             restored = await self._selection.input.add_tags(lacking)
             await repair.send(as_replay(restored, {**defaults, REPAIR: "true"}))
 
@@ -267,7 +291,7 @@ class Verification:
                     as_published[index] = parts[0]
         again = await self._comparer.findings([*as_published.values()], [True] * len(as_published))
         for index, (record, finding) in zip(as_published, again, strict=True):
-            if finding in (*_STORED, Presence.RETRACTED) and finding is not found[index][1]:
+            if finding in (*_STORED, *_RETRACTED) and finding is not found[index][1]:
                 found[index] = record, finding
 
 

@@ -3,9 +3,11 @@
 from functools import partial
 
 import pytest
+from google.protobuf.json_format import MessageToJson
 
 import annostream
 from annostream.producers.replay.sender import Erasures, ReplaySender
+from annostream.producers.verify import verification
 from annostream.streams.codec.messages import decode_message
 from annostream.streams.formats.tombstone_file import read_tombstones, writing_tombstones
 from annostream.streams.model.record import prepare
@@ -182,3 +184,24 @@ async def test_an_update_is_marked_only_for_a_peer_that_gets_the_erasure(
         lite_region.store, lite_region.settings.model_copy(update={"peers": peers}), "b"
     )
     assert bool(await erasures.threatened([prepare(update_of(SECRET, 5))])) == is_told
+
+
+@pytest.mark.parametrize("erase", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+async def test_one_repair_restores_a_correction_and_its_update(
+    lite_region, monkeypatch, erase, order
+):
+    region, backup, reported = lite_region, lite_region.folder / "backup.jsonl", []
+    lost = [update_before(CORRECTION), KEPT, CORRECTION][::order]
+    backup.write_text("".join(MessageToJson(own, indent=None) + "\n" for own in [UPDATE, *lost]))
+    tombstones = (retraction_of(own, erase=erase) for own in (GONE, ERASED))
+    await Tables(region.store, region.settings).apply(*tombstones)
+    monkeypatch.setattr(verification, "_BATCH_ANNOTATIONS", 1)
+
+    found = await region.api.verify(backup, on_difference=reported.append)
+    assert (found.checked, found.missing, found.retracted) == (4, 3, 1)
+    assert {own.annotation_id for own in reported} == {own.annotationId for own in lost}
+
+    assert (await region.api.verify(backup, repair=True)).published == 3
+    await region.drain(writer={"batch_annotations": 1, "prefetch": 1})
+    assert keys(await region.stored()) == keys(lost)

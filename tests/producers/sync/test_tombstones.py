@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from annostream.streams.codec.messages import decode_message
 from annostream.streams.model.envelope import TARGET_CORRECTS
 from annostream.streams.stores.retracting_writer import RetractingWriter
@@ -18,6 +20,7 @@ from tests.support.retracting import (
     retraction_of,
     update_before,
 )
+from tests.support.waiting import eventually
 
 GONE, ERASED, BACK, WRONG = map(made, range(1, 5))
 CORRECTED, SECRET = made(4, "stream"), made(5, metadata=METADATA | {"visibility": "PRIVATE"})
@@ -80,3 +83,21 @@ async def test_an_update_of_a_correction_is_sent_after_it_if_the_original_was_er
         (CORRECTED.annotationId, False),
         (update.annotationId, True),
     ]
+
+
+@pytest.mark.parametrize("erase", [False, True])
+async def test_one_sync_restores_a_correction_and_its_update(mesh, erase):
+    await mesh.add("ab")
+    await mesh.join(["ab"], QUEUES, per_message=1)
+    a, b, update = mesh["a"], mesh["b"], update_before(CORRECTED)
+    for site in (a, b):
+        await Tables(site.store, site.settings).apply(retraction_of(WRONG, erase=erase))
+    await a.put_through([CORRECTED, update])
+
+    async def both_are_stored():
+        return keys(await b.stored()) == keys([CORRECTED, update])
+
+    async with writing(b):
+        found = await a.api.sync("b", all=True)
+        assert (found.missing, found.retracted) == (2, 0)
+        await eventually(both_are_stored)
