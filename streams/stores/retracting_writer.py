@@ -15,14 +15,12 @@ from annostream.streams.codec.messages import joined, put_together
 from annostream.streams.codec.retractions import encode_tombstones
 from annostream.streams.errors import InvalidAnnotation
 from annostream.streams.model.arrivals import Reason
-from annostream.streams.model.copies import copies_of, replacement_by
 from annostream.streams.model.envelope import ID_TYPE, REGION_ID, REGION_PATH, REPLAY, Envelope
 from annostream.streams.model.events import mark_of
 from annostream.streams.model.identity import Identity
 from annostream.streams.model.record import Record, as_stored, prepare
 from annostream.streams.model.tombstones import (
     Parent,
-    Retraction,
     Tombstone,
     TombstoneEvent,
     parents_of,
@@ -32,18 +30,18 @@ from annostream.streams.model.visibility import implies, satisfies
 from annostream.streams.proto.annotation_pb2 import Annotation
 from annostream.streams.settings.schema import Settings
 from annostream.streams.stores import tables
+from annostream.streams.stores.copier import Copier, Keys
 from annostream.streams.stores.erasure import (
     Eraser,
     rewrite_references,
     write_sources_past_erasures,
 )
 from annostream.streams.stores.protocol import Store
-from annostream.streams.stores.replacements import Due, Replacements, still_retracted
+from annostream.streams.stores.replacements import Replacements
 from annostream.streams.stores.retractor import Applied, Retractor
 from annostream.streams.stores.tombstones import HeadFinder, Tombstones
 from annostream.streams.stores.writer import Outcome, StoreWriter, without
 
-_Keys = frozenset[tuple[Identity, bytes]]
 _SENDER = "annostream"
 # An update can follow a restored version of its target, while the id counts as retracted.
 _MOST_DROPS = 8
@@ -73,6 +71,7 @@ class RetractingWriter:
         self._eraser = Eraser(store, names)
         self._replacements = Replacements(store, names)
         self._local = Envelope.of(_SENDER, {REGION_ID: settings.region})
+        self._copier = Copier(self._replacements, names, self._local, self._settle)
         self._expects_erased = 0
         """For this many more calls."""
 
@@ -143,7 +142,7 @@ class RetractingWriter:
         return without(orphans, await self._heads.retracted(orphans, auths))
 
     async def _settle(
-        self, arrivals: list[Arrival], events: list[TombstoneEvent], copying: _Keys = frozenset()
+        self, arrivals: list[Arrival], events: list[TombstoneEvent], copying: Keys = frozenset()
     ) -> Outcome:
         """`copying` are those of which these are copies, since replacements could form a circle."""
         outcome = Outcome()
@@ -173,7 +172,7 @@ class RetractingWriter:
         events: Sequence[TombstoneEvent],
         seen: set[tuple[Identity, bytes]],
         outcome: Outcome,
-        copying: _Keys,
+        copying: Keys,
     ) -> list[Arrival]:
         """Returns the annotations that are restored."""
         auths = await self._store.authorizations()
@@ -190,7 +189,7 @@ class RetractingWriter:
         id_types = await self._replacements.id_types(restored.values(), auths)
         arrivals = []
         offered = {event.tombstone.key for event in events if event.tombstone.content}
-        copied = await self._copy_dependents(applied.events, auths, outcome, copying)
+        copied = await self._copier.copy(applied.events, auths, outcome, copying)
         late = await self._late(
             [standing[key] for key in standing.keys() & offered - copied], auths
         )
@@ -221,70 +220,6 @@ class RetractingWriter:
             due = [TombstoneEvent(own, self._local) for own in copies if own.key not in done]
             events = (await self._retractor.apply(due, auths)).events
             applied.events += events
-
-    async def _copy_dependents(
-        self,
-        events: Sequence[TombstoneEvent],
-        auths: frozenset[str],
-        outcome: Outcome,
-        copying: _Keys,
-    ) -> set[tuple[Identity, bytes]]:
-        """Copy those whose parents were replaced. Returns the ones that it copied."""
-        causes = {
-            event.tombstone.key: event for event in events if event.tombstone.key not in copying
-        }
-        left = await self._replacements.due((e.tombstone for e in causes.values()), auths)
-        copied = set()
-        # Two that differed only in visibility and content would have one identity.
-        for apart in (False, True):
-            if not left:
-                break
-            made = [(due, self._copies(due, causes[due.tombstone.key], apart)) for due in left]
-            live = [a for due, own in made if due.tombstone.generation % 2 == 0 for a in own]
-            await self._replacements.index(
-                [a for due, own in made if due.tombstone.generation % 2 for a in own], auths
-            )
-            kept = [
-                TombstoneEvent(still_retracted(due.tombstone, a.record.annotation), a.envelope)
-                for due, own in made
-                for a in (own if due.tombstone.generation % 2 else ())
-            ]
-            step = await self._settle(live, kept, copying | {due.tombstone.key for due in left})
-            failed = {id(refusal.body) for refusal in step.refusals}
-            # One that cannot be copied stays as it is, out of sight and with its content.
-            ours = {id(arrival.body) for arrival in live}
-            step.refusals = [refusal for refusal in step.refusals if id(refusal.body) not in ours]
-            outcome.extend(step)
-            left = []
-            for due, own in made:
-                if not own or step.unapplied or any(id(a.body) in failed for a in own):
-                    left.append(due)
-                    continue
-                copied.add(due.tombstone.key)
-                erasure = due.tombstone.replaced_by(replacement_by([own[0].record]))
-                erasure = replace(erasure, retraction=Retraction(due.retraction))
-                cause = causes[due.tombstone.key]
-                outcome.superseded.append(cause._replace(tombstone=erasure))
-        return copied
-
-    def _copies(self, due: Due, cause: TombstoneEvent, apart: bool) -> list[Arrival]:
-        """None if they would be invalid. They begin here, since no peer may have made them."""
-        family = self._names.source_family.encode()
-        try:
-            records = copies_of(
-                due.annotation, due.parents, due.retraction, apart=apart, source_family=family
-            )
-        except InvalidAnnotation:
-            return []
-        # One that came late is not in the document index.
-        id_types = [own or cause.envelope.id_type for own in due.id_types]
-        region = {REGION_ID: self._settings.region}
-        envelopes = [Envelope.of(_SENDER, region | ({ID_TYPE: t} if t else {})) for t in id_types]
-        return [
-            Arrival(own, sent, mark_of(own, sent), joined(sent, [own]), 0, has_own_id=True)
-            for sent in envelopes
-            for own in records
-        ]
 
     async def _late(
         self, arrived: Sequence[Tombstone], auths: frozenset[str]
