@@ -5,7 +5,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -42,6 +41,8 @@ PREFETCH = 64
 _LONGEST_WAIT_SECONDS = 10
 _FIRST_PAUSE_SECONDS = 0.02
 _RECHECK_SECONDS = 10
+# After an acknowledgement, the broker needs a moment to deliver more of a backlog.
+_REFILL_SECONDS = 0.5
 
 
 @dataclass
@@ -71,6 +72,9 @@ class RetractionConsumer:
     ) -> None:
         """`conclude` logs, announces and parks what an outcome holds."""
         self._commits = 0
+        self._last_sent_at = 0
+        """When the last committed message was published, in whole seconds. 0 if it did not say."""
+        self._is_caught_up = False
         self._blindness_checked_at = -math.inf
         self._settings = settings
         self._queue = queue
@@ -143,6 +147,7 @@ class RetractionConsumer:
         """A crash between any two lines is repaired by redelivery."""
         outcome = await self._retrier.call("retract", partial(self._tables.apply, batch.events))
         self._commits += 1
+        self._last_sent_at = batch.last.sent_at or 0
         outcome.unapplied += batch.refusals
         await self._conclude(outcome)
         await self._queue.acknowledge(batch.last)
@@ -175,7 +180,7 @@ class RetractionConsumer:
         return outcome.drop(updates)
 
     async def _add(self, arrivals: Sequence[Arrival]) -> Outcome:
-        """A conflict is tried again after the tombstones that this writer holds."""
+        """A conflict is tried again after the tombstones that were published before it."""
         if not arrivals:
             return Outcome()
         before = self._commits
@@ -187,16 +192,42 @@ class RetractionConsumer:
             return outcome
         again = [a for a in arrivals if (id(a.body), a.position) in conflicts]
         corrections = [arrival for arrival in again if arrival.envelope.corrects]
-        if not (corrections or self._in_flight.count or self._commits != before):
-            return outcome
         await self._wait_while(partial(self._tables.awaits_tombstones, corrections))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
-                await self._in_flight.until_at_most(0)
+        await self._catch_up()
+        if not corrections and self._commits == before:
+            return outcome
         tried = {(id(arrival.body), arrival.position) for arrival in again}
         outcome.refusals = [r for r in outcome.refusals if (id(r.body), r.position) not in tried]
         outcome.extend(await self._tables.add(again))
         return outcome
+
+    async def _catch_up(self) -> None:
+        """Wait until this writer has no tombstone left that was published before now.
+
+        A writer that is stopping applies no more, so its batch waits, and is delivered again.
+        """
+
+        async def is_unsubscribed() -> bool:
+            return self.problem is not None
+
+        began, commits = time.time(), self._commits
+        if self.problem:
+            self._is_caught_up = False
+            await self._wait_while(is_unsubscribed)
+        while self._commits == commits or self._last_sent_at <= began:
+            if self._in_flight.count:
+                await self._in_flight.until_committed(self._in_flight.committed + 1)
+                continue
+            total = self._in_flight.total
+            try:
+                async with asyncio.timeout(0 if self._is_caught_up else _REFILL_SECONDS):
+                    await self._queue.wait()
+            except TimeoutError:
+                is_busy = self._held_back or self._in_flight.is_preparing
+                if self._in_flight.total == total and not is_busy:
+                    self._is_caught_up = True
+                    return
+            await asyncio.sleep(_FIRST_PAUSE_SECONDS)
 
     async def _wait_while(self, is_awaited: Callable[[], Awaitable[bool]]) -> None:
         """What a link has sent ahead may be queued, or with another writer."""
@@ -221,7 +252,7 @@ class RetractionConsumer:
         self._blindness_checked_at = now
 
     def _take(self, delivery: Delivery, batch: RetractionBatch) -> None:
-        batch.last = delivery
+        batch.last, self._is_caught_up = delivery, False
         try:
             sent, tombstones = decode_tombstones(delivery.body)
         except BadInput as error:

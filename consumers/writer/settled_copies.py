@@ -3,7 +3,7 @@
 A writer would drop each as a duplicate if it were redriven, so nothing is lost.
 
 It also hands back the corrections that overtook their retraction. The two have separate queues, and
-no writer can know of a tombstone that is still queued or with another writer.
+no writer can know of a tombstone that is with another writer.
 """
 
 import asyncio

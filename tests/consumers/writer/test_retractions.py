@@ -1,5 +1,7 @@
 """Tombstones through the broker: what a writer applies, announces, parks and refuses."""
 
+import asyncio
+import itertools
 import math
 from unittest.mock import AsyncMock
 
@@ -30,7 +32,9 @@ from tests.support.retracting import (
     Tables,
     body_of,
     keys,
+    listed,
     made,
+    publish,
     restore_of,
     retraction_of,
     update_of,
@@ -209,3 +213,53 @@ async def test_a_writer_that_cannot_read_tombstones_is_noticed_and_stops_for_a_r
     await publish_tombstones(region._publisher, broker, SENT, [retraction_of(ONE)])
     with pytest.raises(Misconfigured, match="would store what is retracted"):
         await region.drain(**blind)
+
+
+@pytest.fixture
+def slow_tombstones(monkeypatch):
+    apply = RetractingWriter.apply
+
+    async def slowly(self, events):
+        await asyncio.sleep(0.2)
+        return await apply(self, events)
+
+    monkeypatch.setattr(RetractingWriter, "apply", slowly)
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+@pytest.mark.parametrize("erase", [False, True])
+async def test_a_correction_and_its_update_wait_for_a_backlog_of_tombstones(
+    lite_region, publisher, slow_tombstones, erase, is_restarted
+):
+    region, correction = lite_region, made(1, "stream")
+    await region.put_through([ONE])
+    backlog = [*map(made, range(2, 5 * retractions.PREFETCH)), ONE]
+    bodies = [body_of(retraction_of(own, erase=erase)) for own in backlog]
+    await publisher.publish(Outgoing(region.settings.broker.retractions, "", b) for b in bodies)
+    await region.send(encode(SENT, [correction]), encode(SENT, [update_of(correction)]))
+    if is_restarted:
+        async with writing(region, writer={"drain_timeout": 2}):
+            await eventually(lambda: listed(region))
+    await region.drain()
+    assert keys(await region.stored()) == keys([correction, update_of(correction)])
+
+
+async def test_a_conflict_does_not_wait_for_tombstones_that_are_published_after_it(
+    lite_region, slow_tombstones
+):
+    region = lite_region
+    await region.put_through([ONE])
+
+    async def keep_retracting():
+        for number in itertools.count(2):
+            await publish(region, retraction_of(made(number)))
+            await asyncio.sleep(0.02)
+
+    async with writing(region):
+        retracting = asyncio.create_task(keep_retracting())
+        try:
+            await eventually(lambda: listed(region))
+            await region.send(encode(SENT, [made(1, "rival")]))
+            await eventually(lambda: _has_parked(region, 1))
+        finally:
+            retracting.cancel()
