@@ -123,6 +123,8 @@ async def test_the_next_writer_clears_the_file_and_keeps_a_correction_without_it
     lite_region,
 ):
     region, correction = lite_region, made(1, "corrected")
+    # An open connection keeps the log, and the word in it, also where SQLite has `secure_delete`.
+    assert await region.store.has_table(region.settings.tables.annotations)
     await region.put_through([PLANTED, *(made(number) for number in range(2, 200))])
     await region.put_through([correction])
     assert "planted" in (await parked_in(region))[0].detail
