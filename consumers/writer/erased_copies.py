@@ -171,7 +171,8 @@ def _items(body: bytes) -> list[_Item]:
     with suppress(DecodeError, BadInput):
         if annotations := taken_apart(body)[1]:
             return list(map(_item, annotations))
-        return [_Item({_name(own)} if own.content else set()) for own in decode_tombstones(body)[1]]
+        tombstones = decode_tombstones(body, local=True)[1]
+        return [_Item({_name(own)} if own.content else set()) for own in tombstones]
     return []
 
 
@@ -220,7 +221,7 @@ def _rest(
         return None
     head, annotations = taken_apart(message.body)
     if not annotations:
-        envelope, tombstones = decode_tombstones(message.body)
+        envelope, tombstones = decode_tombstones(message.body, local=True)
         pairs = zip(tombstones, gone, strict=True)
         bare = [replace(own, content=b"") if is_gone else own for own, is_gone in pairs]
         body = encode_tombstones(envelope, bare)

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 
 from annostream.consumers.writer.batch import crashed
 from annostream.consumers.writer.poison import PoisonDetector, Suspect
 from annostream.consumers.writer.recorder import Recorder
 from annostream.streams.amqp.dead_letters import parked_retraction
-from annostream.streams.amqp.delivery import Delivery, QueueConsumer
+from annostream.streams.amqp.delivery import ConsumerState, Delivery, QueueConsumer
 from annostream.streams.amqp.invalidations import invalidation_message
 from annostream.streams.amqp.publisher import Outgoing, divisible
 from annostream.streams.amqp.retractions import has_retractions
@@ -21,12 +22,14 @@ from annostream.streams.codec.retractions import (
     PER_MESSAGE,
     decode_tombstones,
     encode_tombstones,
+    local_envelope,
     retraction_envelope,
     tombstone_groups,
 )
 from annostream.streams.errors import BadInput, Misconfigured, TooLarge
 from annostream.streams.model.arrivals import Reason
 from annostream.streams.model.changes import Change, Stamp
+from annostream.streams.model.dependencies import in_layers
 from annostream.streams.model.envelope import Envelope, EventKind
 from annostream.streams.model.events import Document, Invalidation
 from annostream.streams.model.tombstones import Tombstone, TombstoneEvent
@@ -72,9 +75,7 @@ class RetractionConsumer:
     ) -> None:
         """`conclude` logs, announces and parks what an outcome holds."""
         self._commits = 0
-        self._last_sent_at = 0
-        """When the last committed message was published, in whole seconds. 0 if it did not say."""
-        self._is_caught_up = False
+        self._caught_up_at: ConsumerState | None = None
         self._blindness_checked_at = -math.inf
         self._settings = settings
         self._queue = queue
@@ -147,7 +148,6 @@ class RetractionConsumer:
         """A crash between any two lines is repaired by redelivery."""
         outcome = await self._retrier.call("retract", partial(self._tables.apply, batch.events))
         self._commits += 1
-        self._last_sent_at = batch.last.sent_at or 0
         outcome.unapplied += batch.refusals
         await self._conclude(outcome)
         await self._queue.acknowledge(batch.last)
@@ -156,14 +156,16 @@ class RetractionConsumer:
         """Store arrivals, after the tombstones that they may have overtaken in the other queue.
 
         An update that is stored too soon would go with the old version of its target. So those
-        with links come second, and those that their sender has marked come last.
+        with links come behind their parents, and those that their sender has marked wait longer.
         """
         linked = [arrival for arrival in arrivals if arrival.record.has_links]
         marked = [arrival for arrival in linked if arrival.envelope.target_corrects]
         outcome = await self._add(without(arrivals, linked))
         await self._wait_while(partial(self._tables.awaits_tombstones_of_targets, marked))
-        outcome.extend(await self._add(without(linked, marked)))
-        outcome.extend(await self._add_after_corrections(marked))
+        for layer in in_layers(linked, attrgetter("record")):
+            marked = [arrival for arrival in layer if arrival.envelope.target_corrects]
+            outcome.extend(await self._add(without(layer, marked)))
+            outcome.extend(await self._add_after_corrections(marked))
         return outcome
 
     async def _add_after_corrections(self, updates: Sequence[Arrival]) -> Outcome:
@@ -202,32 +204,25 @@ class RetractionConsumer:
         return outcome
 
     async def _catch_up(self) -> None:
-        """Wait until this writer has no tombstone left that was published before now.
+        """Wait until this writer has applied its share of the tombstones that are queued now.
 
-        A writer that is stopping applies no more, so its batch waits, and is delivered again.
+        The broker has none left once the consumer has had room for a while. Those that come later
+        are not waited for. A writer that is stopping applies no more, so the batch that waits is
+        delivered again.
         """
-
-        async def is_unsubscribed() -> bool:
-            return self.problem is not None
-
-        began, commits = time.time(), self._commits
-        if self.problem:
-            self._is_caught_up = False
-            await self._wait_while(is_unsubscribed)
-        while self._commits == commits or self._last_sent_at <= began:
-            if self._in_flight.count:
-                await self._in_flight.until_committed(self._in_flight.committed + 1)
-                continue
-            total = self._in_flight.total
-            try:
-                async with asyncio.timeout(0 if self._is_caught_up else _REFILL_SECONDS):
-                    await self._queue.wait()
-            except TimeoutError:
-                is_busy = self._held_back or self._in_flight.is_preparing
-                if self._in_flight.total == total and not is_busy:
-                    self._is_caught_up = True
-                    return
+        clock, seen = asyncio.get_running_loop().time, self._queue.state
+        if not self._tables.sees_tombstones or (seen == self._caught_up_at and seen.has_room):
+            return
+        full_at, last = clock(), math.inf
+        while seen.acknowledged < last:
             await asyncio.sleep(_FIRST_PAUSE_SECONDS)
+            session, seen = seen.session, self._queue.state
+            if seen.session != session or (last == math.inf and not seen.has_room):
+                full_at, last = clock(), math.inf
+            elif clock() - full_at >= _REFILL_SECONDS:
+                last = min(last, seen.received)
+        if seen.acknowledged == seen.received:
+            self._caught_up_at = seen
 
     async def _wait_while(self, is_awaited: Callable[[], Awaitable[bool]]) -> None:
         """What a link has sent ahead may be queued, or with another writer."""
@@ -252,14 +247,15 @@ class RetractionConsumer:
         self._blindness_checked_at = now
 
     def _take(self, delivery: Delivery, batch: RetractionBatch) -> None:
-        batch.last, self._is_caught_up = delivery, False
+        batch.last = delivery
         try:
-            sent, tombstones = decode_tombstones(delivery.body)
+            sent, tombstones = decode_tombstones(delivery.body, local=True)
         except BadInput as error:
             batch.refusals.append(Rejected(delivery.body, None, Reason.UNDECODABLE, str(error), ""))
         else:
             envelope = sent.arrived_in(self._settings.region, federated=delivery.federated)
-            batch.events += [TombstoneEvent(own, envelope) for own in tombstones]
+            travels = not sent.is_local_retraction
+            batch.events += [TombstoneEvent(own, envelope, travels) for own in tombstones]
 
 
 class TombstoneAnnouncer:
@@ -290,6 +286,8 @@ class TombstoneAnnouncer:
         for envelope, some, entry in zip(onward, runs.values(), entries, strict=True):
             if entry.numbers:
                 messages += self._announcements(envelope, some, entry.stamp())
+            else:
+                messages += self._for_journal(envelope, some, entry.stamp())
         return messages
 
     def parked(self, refusals: Sequence[Rejected]) -> list[Outgoing]:
@@ -304,6 +302,19 @@ class TombstoneAnnouncer:
         for documents in groups(named, lambda _: 1, PER_MESSAGE):
             event = Invalidation(tuple(documents), region=self._region, announced_at=now)
             yield invalidation_message(self._broker, event.encode(erases=erases))
+
+    def _for_journal(
+        self, envelope: Envelope, tombstones: Sequence[Tombstone], stamp: Stamp
+    ) -> Iterator[Outgoing]:
+        """Without these, a rebuild would take an erased update for that of a later correction."""
+
+        def message_of(some: Sequence[Tombstone]) -> Outgoing:
+            body = encode_tombstones(local_envelope(envelope), some)
+            exchange, key = self._broker.stored_exchange, self._broker.routing_key
+            return Outgoing(exchange, key, body, stamp.headers())
+
+        bare = (replace(own, content=b"") for own in tombstones if own.parents)
+        return (divisible(group, message_of, lambda *_: []) for group in tombstone_groups(bare))
 
     def _announcements(
         self, envelope: Envelope, tombstones: list[Tombstone], stamp: Stamp

@@ -6,6 +6,7 @@ A tombstone follows its annotation there, so they are collected in a pass of the
 
 from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from hashlib import blake2b
 
 from annostream.streams.amqp.journal import Journal
@@ -14,7 +15,7 @@ from annostream.streams.codec.retractions import decode_tombstones
 from annostream.streams.errors import BadInput, MissingOnBroker, MissingTable
 from annostream.streams.model.envelope import RETRACTION
 from annostream.streams.model.identity import Identity
-from annostream.streams.model.tombstones import Tombstone, digest_of, identity_of
+from annostream.streams.model.tombstones import Parent, Tombstone, digest_of, identity_of
 from annostream.streams.proto.annotation_pb2 import Annotation
 from annostream.streams.settings.schema import Settings
 from annostream.streams.stores.protocol import Store
@@ -27,7 +28,7 @@ def tombstones_of(body: bytes) -> list[Tombstone]:
     """None, if it is another kind of message."""
     if RETRACTION.encode() in body:
         with suppress(BadInput):
-            return decode_tombstones(body)[1]
+            return decode_tombstones(body, local=True)[1]
     return []
 
 
@@ -41,7 +42,7 @@ class JournalTombstones:
         self._stored = Tombstones(store, settings.tables)
         self._auths: Collection[str] = ()
         self._ranks: dict[bytes, int] = {}
-        self._inherited: set[bytes] = set()
+        self._inherited: dict[bytes, frozenset[Parent]] = {}
         self._identities: set[int] = set()
         self._offsets = range(0)
 
@@ -57,7 +58,9 @@ class JournalTombstones:
                     name = _name(*own.key)
                     self._ranks[name] = max(self._ranks.get(name, 0), _rank(own))
                     self._identities.add(hash(own.identity))
-                    (self._inherited.add if own.inherited else self._inherited.discard)(name)
+                    self._inherited.pop(name, None)
+                    if own.inherited and not own.erased:
+                        self._inherited[name] = own.parents
                     first = self._offsets.start if self._offsets else message.offset
                     self._offsets = range(first, message.offset + 1)
 
@@ -69,8 +72,14 @@ class JournalTombstones:
             return found
         return [gone or self._names(own) for gone, own in zip(found, annotations, strict=True)]
 
-    def is_erased(self, own: Tombstone) -> bool:
-        return self._ranks.get(_name(*own.key)) == _ERASED
+    def offer(self, annotation: Annotation) -> Tombstone | None:
+        """What a later restore needs of a retracted annotation. None if it is erased."""
+        own = Tombstone.of(annotation)
+        if self._ranks.get(name := _name(*own.key)) == _ERASED:
+            return None
+        # They say which version an update went with, so that no correction brings it back.
+        parents = own.parents.union(self._inherited.get(name, ()))
+        return replace(own, parents=parents, content=annotation.SerializeToString())
 
     async def latest(self) -> AsyncGenerator[list[Tombstone], None]:
         """Without those that a later one overrules, and those that every writer works out."""

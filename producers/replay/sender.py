@@ -13,7 +13,7 @@ from annostream.streams.codec.messages import Packable
 from annostream.streams.errors import AnnostreamError
 from annostream.streams.model.envelope import TARGET_CORRECTS, Envelope
 from annostream.streams.model.record import Record
-from annostream.streams.model.tombstones import Tombstone, as_target, targets_of
+from annostream.streams.model.tombstones import Parent, Tombstone, as_target, targets_of
 from annostream.streams.settings.schema import Settings
 from annostream.streams.stores.opening import narrowed
 from annostream.streams.stores.protocol import Store
@@ -31,33 +31,32 @@ class Erasures:
         self._auths = None if peer is None else settings.peers[peer].authorizations
         self._asks_store = peer is None or settings.peers[peer].tombstones
         # Hashes, since there can be millions.
-        self._sent: set[int] = set()
+        self._known: set[int] = set()
 
     def note_sent(self, tombstones: Iterable[Tombstone]) -> None:
-        self._sent |= _hashes(tombstones)
+        self._known |= _hashes(tombstones)
+
+    def is_erased(self, id_or_digest: object) -> bool:
+        """As far as the calls of `threatened` have shown."""
+        return hash(id_or_digest) in self._known
 
     async def threatened(self, linked: Sequence[Record]) -> list[Record]:
         """Those that name an erased id, and have not been erased themselves."""
         targets = [(record, own) for record in linked if (own := targets_of(record.annotation))]
         asked = {each for record, own in targets for each in (*own, as_target(record.identity))}
-        stored: set[int] = set()
         if asked and self._asks_store:
             try:
                 async with asyncio.timeout(_LOOKUP_SECONDS):
                     auths = await narrowed(self._store, self._auths)
                     found = await self._stored.of_ids(asked, auths)
-                stored = _hashes(own for some in found.values() for own in some)
+                self._known |= _hashes(own for some in found.values() for own in some)
             except (AnnostreamError, TimeoutError):
                 # A replay needs only the broker.
                 self._asks_store = False
-
-        def is_erased(key: object) -> bool:
-            return hash(key) in stored or hash(key) in self._sent
-
         return [
             record
             for record, own in targets
-            if any(map(is_erased, own)) and not is_erased(record.digest)
+            if any(map(self.is_erased, own)) and not self.is_erased(record.digest)
         ]
 
 
@@ -73,6 +72,9 @@ class ReplaySender(Sender):
         super().__init__(*how)
         self._erasures = erasures
         self._held: list[tuple[Envelope, Record]] = []
+        self._previous: Sequence[Record] = ()
+        self._is_old: dict[Parent, bool] = {}
+        """For the erased ids that have just passed, whether no correction was among them."""
 
     async def send(self, addressed: Addressed, then: Callable[[], None] | None = None) -> None:
         """`then` is dropped while any is held, so that no checkpoint passes it."""
@@ -80,11 +82,13 @@ class ReplaySender(Sender):
         linked = [record for record in records if record.has_links]
         late = {id(record): record for record in await self._erasures.threatened(linked)}
         if records and (late or self._held):
+            self._note_versions([*self._previous, *records])
             self._held += (
                 (sent, late[id(r)]) for sent, own in addressed for r in own if id(r) in late
             )
             rest = [(sent, [r for r in own if id(r) not in late]) for sent, own in addressed]
             addressed = [*rest, *self._release(but=records[-1].identity[:3])]
+        self._previous = records or self._previous
         await super().send(addressed, None if self._held else then)
 
     async def __aexit__(self, kind: object, error: object, trace: object) -> None:
@@ -92,10 +96,20 @@ class ReplaySender(Sender):
             await super().send(self._release())
         await super().__aexit__(kind, error, trace)
 
+    def _note_versions(self, records: Iterable[Record]) -> None:
+        is_erased = self._erasures.is_erased
+        for record in records:
+            if is_erased(own := as_target(record.identity)):
+                self._is_old[own] = self._is_old.get(own, True) and is_erased(record.digest)
+
     def _release(self, but: tuple[str, ...] = ()) -> Addressed:
         due: dict[Envelope, list[Packable]] = {}
         for envelope, record in self._held:
             if record.identity[:3] != but:
-                due.setdefault(envelope.with_parameters({TARGET_CORRECTS: "1"}), []).append(record)
+                # One that came with the erased version gets a tombstone, which its dependents need.
+                is_old = any(map(self._is_old.get, targets_of(record.annotation)))
+                mark = {} if is_old else {TARGET_CORRECTS: "1"}
+                due.setdefault(envelope.with_parameters(mark), []).append(record)
         self._held = [own for own in self._held if own[1].identity[:3] == but]
+        self._is_old = {own: is_old for own, is_old in self._is_old.items() if own.address == but}
         return [*due.items()]

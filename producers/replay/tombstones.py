@@ -20,6 +20,7 @@ from annostream.producers.reporting import Notify
 from annostream.streams.amqp.inspector import QueueInspector
 from annostream.streams.amqp.publisher import Publisher
 from annostream.streams.amqp.retractions import publish_tombstones, unaware_writers
+from annostream.streams.codec.retractions import local_envelope
 from annostream.streams.errors import Misconfigured, MissingTable
 from annostream.streams.formats.input_file import STDIN
 from annostream.streams.formats.tombstone_file import is_tombstone_file, read_tombstones
@@ -111,9 +112,8 @@ class TombstoneSender:
             return
 
         async def keep(retracted: Sequence[Annotation]) -> None:
-            offers = [replace(Tombstone.of(a), content=a.SerializeToString()) for a in retracted]
-            unerased = [own for own in offers if not input.tombstones.is_erased(own)]
-            await self._publish(await self._lacking(unerased))
+            offers = filter(None, map(input.tombstones.offer, retracted))
+            await self._publish(await self._lacking(list(offers)))
 
         async with aclosing(input.tombstones.latest()) as batches:
             async for batch in batches:
@@ -177,7 +177,11 @@ class TombstoneSender:
                 "The source has tombstones, and a writer that knows none is running. It would "
                 "store what is retracted. Upgrade or stop it, and run this again."
             )
-        await publish_tombstones(self._publisher, self._broker, self._envelope, tombstones)
+        # One that only follows its parent could reveal that to a peer which may not see it.
+        inherited = [own for own in tombstones if own.parents and not own.generation]
+        others = [own for own in tombstones if own.generation or not own.parents]
+        for sent, some in ((self._envelope, others), (local_envelope(self._envelope), inherited)):
+            await publish_tombstones(self._publisher, self._broker, sent, some)
         self.erasures.note_sent(tombstones)
         self._last = tombstones
 

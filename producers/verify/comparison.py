@@ -24,7 +24,7 @@ from annostream.streams.model.identity import Identity
 from annostream.streams.model.limits import Oversized
 from annostream.streams.model.metadata import ANALYTIC, source_of
 from annostream.streams.model.record import Record
-from annostream.streams.model.tombstones import Parent, as_target, parents_of
+from annostream.streams.model.tombstones import parents_of
 from annostream.streams.model.validation import VISIBILITY
 from annostream.streams.model.visibility import satisfies
 from annostream.streams.proto.annotation_pb2 import Annotation
@@ -150,8 +150,6 @@ class Comparer:
         self._sources_found: set[SourceKey] = set()
         self._sweeps_to_skip: Counter[str] = Counter()
         self._first_tables: list[str] = []
-        # The ids of missing corrections, each with the retracted ids that it names itself.
-        self._corrections: dict[Parent, tuple[Parent, ...]] = {}
 
     async def hold_exactly(self, outlines: Sequence[Outline | None]) -> list[bool]:
         """For each, whether its cells and its source are stored. False means unknown."""
@@ -205,11 +203,9 @@ class Comparer:
             held = copies.get(layout.annotation_key(record.condition_cell), ())
             tombstones = tombstones_in(heads, record.identity)
             fate = judge(record.cells, held, began_here=is_local, tombstones=tombstones)
-            taken = tuple(parent for parent in parents[index] if parent in gone)
+            taken = [parent for parent in parents[index] if parent in gone]
             if fate is Fate.NEW and any(parent.digest for parent in taken):
                 fate = Fate.RETRACTED
-            if fate is Fate.NEW and tombstones:
-                self._corrections[as_target(record.identity)] = taken
             if fate is Fate.OTHER_SOURCE:
                 rivals[index] = record
             if fate in (Fate.OTHER_SOURCE, Fate.CONFLICT):
@@ -234,20 +230,6 @@ class Comparer:
             lacks = source and _key(source) in absent
             found[index] = records[index], Presence.SOURCE_MISSING if lacks else Presence.PRESENT
         return found
-
-    async def follow_corrections(self, updates: Sequence[Record]) -> list[bool]:
-        """For each, whether the missing corrections found so far take all its retracted targets."""
-        parents = [parents_of(own.annotation) for own in updates]
-        gone = await self._dependents.retracted(set(chain(*parents)), self._auths)
-        known = self._corrections
-
-        def is_corrected(target: Parent) -> bool:
-            above = {target}
-            while more := {p for own in above for p in known.get(own, ())} - above:
-                above |= more
-            return above <= known.keys()
-
-        return [all(map(is_corrected, gone.keys() & own)) for own in parents]
 
     async def _under_own_ids(self, rivals: dict[int, Record]) -> dict[int, tuple[Record, Presence]]:
         if not rivals:

@@ -1,7 +1,6 @@
 """Finds what an input has that the store lacks or holds otherwise, and can send what it lacks.
 
 Three batches are looked up while the next is read, so memory does not grow with the input.
-Only corrections that are missing, and updates that may be meant for them, are kept until the end.
 """
 
 import asyncio
@@ -10,7 +9,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from annostream.producers.inputs.opening import (
@@ -21,7 +21,7 @@ from annostream.producers.inputs.opening import (
     limit_to,
     select,
 )
-from annostream.producers.inputs.protocol import Tagged, Tags
+from annostream.producers.inputs.protocol import Tags
 from annostream.producers.inputs.selection import (
     YIELD_EVERY,
     ClearanceFilter,
@@ -35,6 +35,7 @@ from annostream.producers.replay.replay import as_replay, default_tags
 from annostream.producers.replay.sender import ReplaySender
 from annostream.producers.replay.tombstones import sending_tombstones
 from annostream.producers.verify.comparison import Comparer, Outline, Presence, outline
+from annostream.producers.verify.updates import Compared, UndecidedUpdates
 from annostream.streams.errors import Misconfigured
 from annostream.streams.formats.entries import Entry, Refusal
 from annostream.streams.model.changes import REPAIR
@@ -46,7 +47,7 @@ from annostream.streams.settings.schema import Settings
 from annostream.streams.stores.protocol import Store
 from annostream.streams.stores.reader import Reader
 from annostream.streams.stores.tables import require_namespace
-from annostream.streams.support.concurrency import groups, rebatch
+from annostream.streams.support.concurrency import rebatch
 
 _BATCH_ANNOTATIONS = 1000
 _BATCHES_AT_ONCE = 3
@@ -129,6 +130,7 @@ async def verify(
             selection,
             clearance,
             Comparer(store, settings.tables, held, is_input=is_input),
+            UndecidedUpdates(store, settings.tables, held),
             on_difference,
             maybe_rehashed=stamp is None and is_files(request.spec),
         )
@@ -157,6 +159,7 @@ class Verification:
         selection: Selection,
         clearance: ClearanceFilter,
         comparer: Comparer,
+        undecided: UndecidedUpdates,
         on_difference: Callable[[Difference], None],
         *,
         maybe_rehashed: bool,
@@ -164,11 +167,11 @@ class Verification:
         self._selection = selection
         self._clearance = clearance
         self._comparer = comparer
+        self._undecided = undecided
         self._on_difference = on_difference
         self._maybe_rehashed = maybe_rehashed
         self._found: Counter[Presence] = Counter()
         self._rehashed = 0
-        self._undecided: list[tuple[Tags, Record]] = []
 
     async def run(self, repair: Sender | None, defaults: Tags) -> VerifySummary:
         """The input must be open."""
@@ -196,7 +199,8 @@ class Verification:
             for task in pending:
                 task.cancel()
             await asyncio.gather(*pending, return_exceptions=True)
-        await self._decide_updates(repair, defaults)
+        async for decided in self._undecided.decide():
+            await self._conclude(decided, repair, defaults)
         missing = self._found[Presence.MISSING] + self._found[Presence.SOURCE_MISSING]
         return VerifySummary(
             checked=self._found.total(),
@@ -242,37 +246,22 @@ class Verification:
         found = await self._comparer.findings(records, began_here)
         if self._maybe_rehashed:
             await self._find_rehashed(records, found)
-        remaining, lacking = iter(found), []
-        for tags, own in tagged:
-            lacking.append((tags, repairable := list[Record]()))
-            for given, (record, finding) in zip(own, remaining, strict=False):
-                self._rehashed += record is not given and finding in _STORED
-                if finding is Presence.TARGET_RETRACTED:
-                    self._undecided.append((tags, record))
-                else:
-                    self._report(record, finding)
-                if finding in _REPAIRABLE:
-                    repairable.append(record)
-        await self._repair(lacking, repair, defaults)
+        for given, (record, finding) in zip(records, found, strict=True):
+            self._rehashed += record is not given and finding in _STORED
+        each = zip((tags for tags, own in tagged for _ in own), found, strict=True)
+        compared = [Compared(tags, *own) for tags, own in each]
+        await self._conclude(await self._undecided.take(compared), repair, defaults)
 
-    async def _decide_updates(self, repair: Sender | None, defaults: Tags) -> None:
-        """They come last, since the correction that one is meant for can be anywhere."""
-        for some in groups(self._undecided, lambda _: 1, _BATCH_ANNOTATIONS):
-            follow = await self._comparer.follow_corrections([record for _, record in some])
-            for (_, record), is_missing in zip(some, follow, strict=True):
-                self._report(record, Presence.MISSING if is_missing else Presence.RETRACTED)
-            lacking = [(tags, [record]) for tags, record in compress(some, follow)]
-            await self._repair(lacking, repair, defaults)
-
-    def _report(self, record: Record, finding: Presence) -> None:
-        self._found[finding] += 1
-        if finding not in _IN_ORDER:
-            self._on_difference(Difference(finding.value, *record.identity, record.document_id))
-
-    async def _repair(
-        self, lacking: Sequence[Tagged], repair: Sender | None, defaults: Tags
+    async def _conclude(
+        self, compared: Sequence[Compared], repair: Sender | None, defaults: Tags
     ) -> None:
+        for _, record, finding in compared:
+            self._found[finding] += 1
+            if finding not in _IN_ORDER:
+                self._on_difference(Difference(finding.value, *record.identity, record.document_id))
         if repair:
+            runs = groupby((c for c in compared if c.finding in _REPAIRABLE), attrgetter("tags"))
+            lacking = [(tags, [own.record for own in run]) for tags, run in runs]
             restored = await self._selection.input.add_tags(lacking)
             await repair.send(as_replay(restored, {**defaults, REPAIR: "true"}))
 

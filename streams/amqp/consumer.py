@@ -27,7 +27,7 @@ from annostream.streams.amqp.connection import (
     disconnect,
 )
 from annostream.streams.amqp.dead_letters import copied_headers
-from annostream.streams.amqp.delivery import Delivery, times_returned
+from annostream.streams.amqp.delivery import ConsumerState, Delivery, times_returned
 from annostream.streams.amqp.delivery_limit import DEFAULT_LIMIT, require_readable
 from annostream.streams.amqp.delivery_parser import ParsingTransport, RawDelivery
 from annostream.streams.amqp.inspector import QueueInspector, read_by_declaring
@@ -133,6 +133,12 @@ class AmqpConsumer:
         self._arrived = asyncio.Event()
         self._has_room = asyncio.Event()
         self._has_room.set()
+
+    @property
+    def state(self) -> ConsumerState:
+        last, held = self._unsettled.last, len(self._unsettled)
+        has_room = not self.problem and self._has_room.is_set() and held < self._prefetch
+        return ConsumerState(self._session, last, last - held, has_room)
 
     async def run(self) -> None:
         while True:
@@ -244,8 +250,7 @@ class AmqpConsumer:
         while True:
             last = unsettled.last
             await asyncio.sleep(PROBE_SECONDS)
-            has_room = self._has_room.is_set() and len(unsettled) < self._prefetch
-            if has_room and unsettled.last == last:
+            if self.state.has_room and unsettled.last == last:
                 try:
                     await probe_queue(self._settings, connection, self._queue)
                 except Unavailable:

@@ -71,12 +71,25 @@ class Delivery(NamedTuple):
         return decoded.properties
 
 
+class ConsumerState(NamedTuple):
+    """How far a consumer has come on one connection, in delivery tags."""
+
+    session: int
+    received: int
+    acknowledged: int
+    has_room: bool
+    """It is subscribed and below its limits, so the broker can deliver more."""
+
+
 class QueueConsumer(Protocol):
     """Holds a bounded number of messages and bytes, and resubscribes by itself."""
 
     @property
     def problem(self) -> str | None:
         """Why nothing can arrive now; None while subscribed."""
+
+    @property
+    def state(self) -> ConsumerState: ...
 
     async def run(self) -> None:
         """Stay subscribed until cancelled. Raises `Misconfigured` if that needs an operator."""

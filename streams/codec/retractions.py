@@ -11,7 +11,7 @@ from annostream.streams.codec.messages import MAX_PACKED_BYTES
 from annostream.streams.codec.wire import decode_annotation
 from annostream.streams.errors import BadInput
 from annostream.streams.model import visibility
-from annostream.streams.model.envelope import RETRACTION, Envelope
+from annostream.streams.model.envelope import LOCAL_RETRACTION, RETRACTION, Envelope
 from annostream.streams.model.identity import Identity
 from annostream.streams.model.limits import MAX_KEY_BYTES, MAX_MESSAGE_BYTES
 from annostream.streams.model.tombstones import (
@@ -39,8 +39,14 @@ def retraction_envelope(envelope: Envelope) -> Envelope:
     return envelope.with_parameters({RETRACTION: str(FORMAT_VERSION)})
 
 
+def local_envelope(envelope: Envelope) -> Envelope:
+    """For this region's writers and journal. To links and subscribers the message holds nothing."""
+    return envelope.without(RETRACTION).with_parameters({LOCAL_RETRACTION: str(FORMAT_VERSION)})
+
+
 def encode_tombstones(envelope: Envelope, tombstones: Iterable[Tombstone]) -> bytes:
-    parameters = dict(retraction_envelope(envelope).parameters)
+    tagged = envelope if envelope.is_local_retraction else retraction_envelope(envelope)
+    parameters = dict(tagged.parameters)
     message = wire.RetractionMessage(source=envelope.sender, parameters=parameters)
     for tombstone in tombstones:
         own = message.tombstones.add(**_fields(tombstone))
@@ -55,17 +61,18 @@ def tombstone_groups(tombstones: Iterable[Tombstone]) -> Iterator[list[Tombstone
     return groups(tombstones, _rough_size, MAX_PACKED_BYTES, PER_MESSAGE)
 
 
-def decode_tombstones(body: bytes) -> tuple[Envelope, list[Tombstone]]:
-    """Raises BadInput unless every tombstone is sound."""
+def decode_tombstones(body: bytes, *, local: bool = False) -> tuple[Envelope, list[Tombstone]]:
+    """Raises BadInput unless every tombstone is sound. A local message needs `local`."""
     if len(body) > MAX_MESSAGE_BYTES:
         raise BadInput(f"The message is larger than {MAX_MESSAGE_BYTES >> 20} MiB.")
     try:
         message = wire.RetractionMessage.FromString(body)
     except DecodeError:
         raise BadInput("The body is not a protobuf RetractionMessage.") from None
-    if not message.tombstones or RETRACTION not in message.parameters:
+    name = LOCAL_RETRACTION if local and RETRACTION not in message.parameters else RETRACTION
+    if not message.tombstones or name not in message.parameters:
         raise BadInput("The body holds no tombstone. Annotations have an exchange of their own.")
-    if (version := message.parameters[RETRACTION]) != str(FORMAT_VERSION):
+    if (version := message.parameters[name]) != str(FORMAT_VERSION):
         raise BadInput(
             f"The tombstones have format {quote(version)}, and this annostream reads format "
             f"{FORMAT_VERSION}. Upgrade annostream."

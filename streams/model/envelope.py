@@ -13,6 +13,7 @@ ID_TYPE = "id.type"
 REPLAY = "replay"
 SYNC = "sync"
 RETRACTION = "annostream.retraction"
+LOCAL_RETRACTION = "annostream.retraction.local"
 CORRECTS = "annostream.corrects"
 TARGET_CORRECTS = "annostream.target.corrects"
 SCHEDULED = "annostream.scheduled"
@@ -86,6 +87,11 @@ class Envelope:
         return self._by_name.get(ID_TYPE, "").strip()
 
     @cached_property
+    def is_local_retraction(self) -> bool:
+        """Its tombstones are not for peers or subscribers."""
+        return LOCAL_RETRACTION in self._by_name
+
+    @cached_property
     def kind(self) -> EventKind:
         if RETRACTION in self._by_name:
             return EventKind.RETRACTION
@@ -136,8 +142,9 @@ class Envelope:
 
         Only the queue that a message came from makes it a retraction, so that tag is dropped.
         """
-        if RETRACTION in self._by_name:
-            return self.without(RETRACTION).arrived_in(region, federated=federated)
+        if RETRACTION in self._by_name or self.is_local_retraction:
+            untagged = self.without(RETRACTION).without(LOCAL_RETRACTION)
+            return untagged.arrived_in(region, federated=federated)
         if self.origin:
             return self
         return self.with_parameters({REGION_ID: UNKNOWN_ORIGIN if federated else region})

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from annostream.streams.codec.decoder import Arrival, Rejected
 from annostream.streams.codec.messages import joined, put_together
-from annostream.streams.codec.retractions import encode_tombstones
+from annostream.streams.codec.retractions import encode_tombstones, local_envelope
 from annostream.streams.errors import InvalidAnnotation
 from annostream.streams.model.arrivals import Reason
 from annostream.streams.model.envelope import ID_TYPE, REGION_ID, REGION_PATH, REPLAY, Envelope
@@ -356,7 +356,8 @@ def _offer(arrival: Arrival) -> TombstoneEvent:
 
 
 def _refusal(event: TombstoneEvent, reason: Reason, detail: str) -> Rejected:
-    body = encode_tombstones(event.envelope, [event.tombstone])
+    envelope = event.envelope if event.travels else local_envelope(event.envelope)
+    body = encode_tombstones(envelope, [event.tombstone])
     return Rejected(body, None, reason, detail, event.envelope.origin)
 
 

@@ -149,6 +149,8 @@ class CatchUp:
             if self.position.overflowed_at > self.position.gap_filled_at:
                 self._note_unlogged()
             return
+        if not stamp.count:
+            return
         self._delivered_at = stamp.time
         self.position.pass_by(stamp)
         if is_finished:

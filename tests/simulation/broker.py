@@ -14,7 +14,7 @@ from pamqp.commands import Basic
 from pamqp.header import ContentHeader
 
 from annostream.streams.amqp.dead_letters import read_parked
-from annostream.streams.amqp.delivery import Delivery
+from annostream.streams.amqp.delivery import ConsumerState, Delivery
 from annostream.streams.amqp.inspector import Depth
 from annostream.streams.amqp.topology import Queue
 from annostream.streams.errors import Blocked, Misconfigured, MissingOnBroker, Unavailable
@@ -208,9 +208,14 @@ class MemoryConsumer:
         self._queue = queue
         self._prefetch = prefetch
         self._session = None
-        self._number = 0
+        self._number = self._received = self._acknowledged = 0
         self._inbox = deque()
         self._arrived = asyncio.Event()
+
+    @property
+    def state(self):
+        has_room = not self.problem and self._received - self._acknowledged < self._prefetch
+        return ConsumerState(self._number, self._received, self._acknowledged, has_room)
 
     async def run(self):
         while True:
@@ -229,6 +234,7 @@ class MemoryConsumer:
     async def acknowledge(self, last):
         if self._session is not None and last.session == self._number:
             self._session.acknowledge(last.tag)
+            self._acknowledged = last.tag
             await asyncio.sleep(0)
 
     async def dead_letter(self, delivery):
@@ -247,6 +253,7 @@ class MemoryConsumer:
             self.problem = f"No longer subscribed to {self._queue}."
             self._session = None
             self._number += 1
+            self._received = self._acknowledged = 0
             self._inbox.clear()
 
     def _take(self, arrived):
@@ -255,6 +262,7 @@ class MemoryConsumer:
             header = ContentHeader(properties=properties).marshal() if message.headers else b""
             delivery = Delivery(message.body, self._number, tag, header, message.redelivered)
             self._inbox.append(delivery)
+            self._received = tag
         self._arrived.set()
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+from datetime import UTC, datetime, timedelta
 from unittest.mock import AsyncMock
 
 import pytest
@@ -11,6 +12,7 @@ from annostream.consumers.writer import retractions
 from annostream.consumers.writer.poison import CRASHES_BEFORE_PARKING
 from annostream.consumers.writer.settled_copies import store_overtaken
 from annostream.streams.accumulo import Permission
+from annostream.streams.amqp.consumer import AmqpConsumer
 from annostream.streams.amqp.publisher import Outgoing, Publisher
 from annostream.streams.amqp.retractions import publish_tombstones, unaware_writers
 from annostream.streams.codec.messages import encode
@@ -226,22 +228,43 @@ def slow_tombstones(monkeypatch):
     monkeypatch.setattr(RetractingWriter, "apply", slowly)
 
 
-@pytest.mark.parametrize("is_restarted", [False, True])
-@pytest.mark.parametrize("erase", [False, True])
+@pytest.mark.parametrize(
+    ("erase", "trouble"),
+    [(False, None), *((True, own) for own in (None, "restart", "cut", "clock", "derived"))],
+)
 async def test_a_correction_and_its_update_wait_for_a_backlog_of_tombstones(
-    lite_region, publisher, slow_tombstones, erase, is_restarted
+    lite_region, publisher, slow_tombstones, monkeypatch, erase, trouble
 ):
-    region, correction = lite_region, made(1, "stream")
-    await region.put_through([ONE])
-    backlog = [*map(made, range(2, 5 * retractions.PREFETCH)), ONE]
+    region, broker = lite_region, lite_region.settings.broker
+    links = {"derivedFrom": "elsewhere"} if trouble == "derived" else {}
+    wrong, correction = made(1, "river", links), made(1, "stream", links)
+    await region.put_through([wrong])
+    backlog = [*map(made, range(2, 5 * retractions.PREFETCH)), wrong]
     bodies = [body_of(retraction_of(own, erase=erase)) for own in backlog]
-    await publisher.publish(Outgoing(region.settings.broker.retractions, "", b) for b in bodies)
+    at = datetime.now(UTC) + timedelta(hours=trouble == "clock")
+    await publisher.publish(Outgoing(broker.retractions, "", body, sent_at=at) for body in bodies)
+    acknowledge, cuts = AmqpConsumer.acknowledge, [broker.retraction_queue] * (trouble == "cut")
+
+    async def cut_once(self, last):
+        await acknowledge(self, last)
+        if self._queue in cuts:
+            cuts.clear()
+            await self._channel.close()
+
+    monkeypatch.setattr(AmqpConsumer, "acknowledge", cut_once)
     await region.send(encode(SENT, [correction]), encode(SENT, [update_of(correction)]))
-    if is_restarted:
+    if trouble == "restart":
         async with writing(region, writer={"drain_timeout": 2}):
             await eventually(lambda: listed(region))
     await region.drain()
     assert keys(await region.stored()) == keys([correction, update_of(correction)])
+
+
+async def test_an_update_in_one_batch_with_a_derived_correction_is_not_erased(lite_region):
+    wrong, correction = (made(1, text, {"derivedFrom": "elsewhere"}) for text in ("old", "new"))
+    await Tables(lite_region.store, lite_region.settings).apply(retraction_of(wrong, erase=True))
+    await lite_region.put_through([update_of(correction), correction])
+    assert keys(await lite_region.stored()) == keys([correction, update_of(correction)])
 
 
 async def test_a_conflict_does_not_wait_for_tombstones_that_are_published_after_it(

@@ -3,13 +3,14 @@
 from functools import partial
 
 import pytest
-from google.protobuf.json_format import MessageToJson
 
 import annostream
 from annostream.producers.replay.sender import Erasures, ReplaySender
 from annostream.producers.verify import verification
 from annostream.streams.codec.messages import decode_message
+from annostream.streams.codec.retractions import decode_tombstones
 from annostream.streams.formats.tombstone_file import read_tombstones, writing_tombstones
+from annostream.streams.model.envelope import RETRACTION
 from annostream.streams.model.record import prepare
 from annostream.streams.settings.workers import PeerSettings
 from annostream.streams.stores.tombstones import Tombstones
@@ -191,9 +192,9 @@ async def test_an_update_is_marked_only_for_a_peer_that_gets_the_erasure(
 async def test_one_repair_restores_a_correction_and_its_update(
     lite_region, monkeypatch, erase, order
 ):
-    region, backup, reported = lite_region, lite_region.folder / "backup.jsonl", []
+    region, reported = lite_region, []
     lost = [update_before(CORRECTION), KEPT, CORRECTION][::order]
-    backup.write_text("".join(MessageToJson(own, indent=None) + "\n" for own in [UPDATE, *lost]))
+    backup = region.write_file("backup.jsonl", [UPDATE, *lost])
     tombstones = (retraction_of(own, erase=erase) for own in (GONE, ERASED))
     await Tables(region.store, region.settings).apply(*tombstones)
     monkeypatch.setattr(verification, "_BATCH_ANNOTATIONS", 1)
@@ -205,3 +206,65 @@ async def test_one_repair_restores_a_correction_and_its_update(
     assert (await region.api.verify(backup, repair=True)).published == 3
     await region.drain(writer={"batch_annotations": 1, "prefetch": 1})
     assert keys(await region.stored()) == keys(lost)
+
+
+async def announced_tombstones(region, tap):
+    bodies = [own.body for own in await region.take(tap)]
+    ordinary = (body for body in bodies if RETRACTION in decode_message(body).parameters)
+    return {own.identity.annotation_id for body in ordinary for own in decode_tombstones(body)[1]}
+
+
+@pytest.mark.parametrize("erase", [False, True])
+@pytest.mark.parametrize(
+    ("how", "label"),
+    [("replay", "PUBLIC"), ("replay", "PRIVATE"), ("repair", "PRIVATE"), ("backup", "PRIVATE")],
+)
+async def test_a_rebuild_neither_gives_old_updates_to_a_correction_nor_tells_of_a_hidden_parent(
+    lite_region, how, label, erase
+):
+    region, api = lite_region, lite_region.api
+    backup, second = region.folder / "backup.pb", region.folder / "backup.tombstones"
+    old, correction = (made(1, text, {"visibility": label}) for text in ("old", "new"))
+    chain = [update_of(old), update_of(update_of(old))]
+    await region.put_through([old, *chain])
+    await publish(region, retraction_of(old, erase=erase))
+    await region.drain()
+    await region.put_through([correction])
+    await api.export(backup, tombstones=second)
+    await lose_tables(region)
+    tap = await region.tap(region.settings.broker.stored_exchange)
+
+    async with writing(region):
+        if how == "repair":
+            await api.verify("journal", repair=True)
+        else:
+            await api.replay([backup, second] if how == "backup" else "journal")
+    await region.drain()
+    await region.put_through(chain)
+
+    assert keys(await region.stored()) == keys([correction])
+    if label == "PRIVATE":
+        assert await announced_tombstones(region, tap) == {old.annotationId}
+
+
+@pytest.mark.parametrize("is_repair", [False, True])
+async def test_an_old_file_brings_back_no_update_of_an_update_of_what_was_erased(
+    lite_region, is_repair
+):
+    region, update = lite_region, update_of(ERASED, 2)
+    await Tables(region.store, region.settings).apply(retraction_of(ERASED, erase=True))
+    file = region.write_file("old.jsonl", [update_of(update, 2), ERASED, update])
+    if is_repair:
+        assert (await region.api.verify(file, repair=True)).retracted == 3
+    else:
+        await region.api.replay(file, per_message=1)
+    await region.drain()
+    assert not await region.stored()
+
+
+async def test_an_erased_annotation_with_stale_hashes_is_not_taken_for_a_correction(lite_region):
+    region, stale = lite_region, made(2, "planted")
+    stale.segments[0].segmentHash = "stale"
+    await Tables(region.store, region.settings).apply(retraction_of(ERASED, erase=True))
+    found = await region.api.verify(region.write_file("old.jsonl", [stale, update_of(ERASED, 2)]))
+    assert (found.missing, found.retracted) == (0, 2)
