@@ -120,6 +120,10 @@ class WriterWorker(Worker):
         super().__init__(*arguments)
         self._disk = {}
 
+    def problems(self):
+        """A batch from a lost connection is in no queue, and may still be announced or parked."""
+        return self.job.problems() + ["Committing."] * self.is_committing()
+
     def is_committing(self):
         return any(pipeline.in_flight.count for pipeline in self.pipelines)
 
