@@ -26,7 +26,7 @@ from annostream.streams.codec.retractions import (
     retraction_envelope,
     tombstone_groups,
 )
-from annostream.streams.errors import BadInput, Misconfigured, TooLarge
+from annostream.streams.errors import AnnostreamError, BadInput, Misconfigured, TooLarge
 from annostream.streams.model.arrivals import Reason
 from annostream.streams.model.changes import Change, Stamp
 from annostream.streams.model.dependencies import in_layers
@@ -37,6 +37,7 @@ from annostream.streams.settings.schema import Settings
 from annostream.streams.stores.retracting_writer import RetractingWriter
 from annostream.streams.stores.writer import Outcome, without
 from annostream.streams.support.concurrency import groups
+from annostream.streams.telemetry.logs import log
 from annostream.streams.worker.pipeline import InFlight
 from annostream.streams.worker.service import Retrier
 
@@ -162,22 +163,26 @@ class RetractionConsumer:
         marked = [arrival for arrival in linked if arrival.envelope.target_corrects]
         outcome = await self._add(without(arrivals, linked))
         await self._wait_while(partial(self._tables.awaits_tombstones_of_targets, marked))
+        pauses = _pauses()
         for layer in in_layers(linked, attrgetter("record")):
             marked = [arrival for arrival in layer if arrival.envelope.target_corrects]
             outcome.extend(await self._add(without(layer, marked)))
-            outcome.extend(await self._add_after_corrections(marked))
+            outcome.extend(await self._add_after_corrections(marked, pauses))
         return outcome
 
-    async def _add_after_corrections(self, updates: Sequence[Arrival]) -> Outcome:
+    async def _add_after_corrections(
+        self, updates: Sequence[Arrival], pauses: Iterator[float]
+    ) -> Outcome:
         """One whose correction does not come gets no tombstone, so it can be sent again."""
-        outcome, pause, waited = Outcome(), _FIRST_PAUSE_SECONDS, 0.0
-        while updates and waited < _LONGEST_WAIT_SECONDS:
+        outcome = Outcome()
+        while updates:
             waiting = await self._tables.awaiting_corrections(updates)
             if ready := without(updates, waiting):
                 outcome.extend(await self._add(ready))
-            else:
+            elif pause := next(pauses, None):
                 await asyncio.sleep(pause)
-                waited, pause = waited + pause, min(2 * pause, 1)
+            else:
+                break
             updates = waiting
         return outcome.drop(updates)
 
@@ -206,32 +211,46 @@ class RetractionConsumer:
     async def _catch_up(self) -> None:
         """Wait until this writer has applied its share of the tombstones that are queued now.
 
-        The broker has none left once the consumer has had room for a while. Those that come later
-        are not waited for. A writer that is stopping applies no more, so the batch that waits is
+        They have all come once the consumer has had room for a while, or has received as many as
+        the queue held. A writer that is stopping applies no more, so the batch that waits is
         delivered again.
         """
         clock, seen = asyncio.get_running_loop().time, self._queue.state
         if not self._tables.sees_tombstones or (seen == self._caught_up_at and seen.has_room):
             return
-        full_at, last = clock(), math.inf
+        full_at, last, has_asked = clock(), math.inf, False
         while seen.acknowledged < last:
             await asyncio.sleep(_FIRST_PAUSE_SECONDS)
             session, seen = seen.session, self._queue.state
-            if seen.session != session or (last == math.inf and not seen.has_room):
-                full_at, last = clock(), math.inf
+            if seen.session != session:
+                full_at, last, has_asked = clock(), math.inf, False
+            elif not seen.has_room:
+                if seen.received and not has_asked:
+                    last, has_asked = min(last, await self._last_queued()), True
+                full_at = clock()
             elif clock() - full_at >= _REFILL_SECONDS:
                 last = min(last, seen.received)
         if seen.acknowledged == seen.received:
             self._caught_up_at = seen
 
+    async def _last_queued(self) -> float:
+        """No message that is queued now will get a higher tag."""
+        try:
+            waiting = await self._queue.depth()
+        except AnnostreamError:
+            return math.inf
+        log.info("writer.awaits_tombstones", messages=waiting)
+        # Some may be on their way.
+        return self._queue.state.received + waiting + PREFETCH
+
     async def _wait_while(self, is_awaited: Callable[[], Awaitable[bool]]) -> None:
         """What a link has sent ahead may be queued, or with another writer."""
-        pause, waited, commits = _FIRST_PAUSE_SECONDS, 0.0, self._commits
-        while waited < _LONGEST_WAIT_SECONDS and await is_awaited():
+        pauses, commits = _pauses(), self._commits
+        while (pause := next(pauses, None)) and await is_awaited():
             await asyncio.sleep(pause)
             # A queue of tombstones that is being worked off is worth waiting for.
-            waited = waited + pause if commits == self._commits else 0
-            pause, commits = min(2 * pause, 1), self._commits
+            if commits != self._commits:
+                pauses, commits = _pauses(), self._commits
 
     async def require_honoured(self) -> None:
         """Raise if the region has retractions, and this writer would store their annotations."""
@@ -256,6 +275,14 @@ class RetractionConsumer:
             envelope = sent.arrived_in(self._settings.region, federated=delivery.federated)
             travels = not sent.is_local_retraction
             batch.events += [TombstoneEvent(own, envelope, travels) for own in tombstones]
+
+
+def _pauses() -> Iterator[float]:
+    """They grow, and add up to the longest wait."""
+    pause, waited = _FIRST_PAUSE_SECONDS, 0.0
+    while waited < _LONGEST_WAIT_SECONDS:
+        yield pause
+        waited, pause = waited + pause, min(2 * pause, 1)
 
 
 class TombstoneAnnouncer:
@@ -313,8 +340,11 @@ class TombstoneAnnouncer:
             exchange, key = self._broker.stored_exchange, self._broker.routing_key
             return Outgoing(exchange, key, body, stamp.headers())
 
-        bare = (replace(own, content=b"") for own in tombstones if own.parents)
-        return (divisible(group, message_of, lambda *_: []) for group in tombstone_groups(bare))
+        def without_content(own: Tombstone, _: TooLarge) -> list[Outgoing]:
+            return [message_of([replace(own, content=b"")])]
+
+        batches = tombstone_groups(own for own in tombstones if own.parents)
+        return (divisible(batch, message_of, without_content) for batch in batches)
 
     def _announcements(
         self, envelope: Envelope, tombstones: list[Tombstone], stamp: Stamp

@@ -75,21 +75,26 @@ class JournalTombstones:
     def offer(self, annotation: Annotation) -> Tombstone | None:
         """What a later restore needs of a retracted annotation. None if it is erased."""
         own = Tombstone.of(annotation)
-        if self._ranks.get(name := _name(*own.key)) == _ERASED:
+        if self._ranks.get(_name(*own.key)) == _ERASED:
             return None
-        # They say which version an update went with, so that no correction brings it back.
-        parents = own.parents.union(self._inherited.get(name, ()))
-        return replace(own, parents=parents, content=annotation.SerializeToString())
+        return replace(self._with_versions(own), content=annotation.SerializeToString())
 
     async def latest(self) -> AsyncGenerator[list[Tombstone], None]:
-        """Without those that a later one overrules, and those that every writer works out."""
+        """Without those that a later one overrules, and those that every writer works out.
+
+        A dependent that came after its parent's retraction is here only as a tombstone's content.
+        """
         if not self._offsets:
             return
         async with aclosing(self._journal.read(self._offsets[0], self._offsets[-1])) as messages:
             async for message in messages:
-                found = (own for own in tombstones_of(message.body) if _rank(own))
+                found = (own for own in tombstones_of(message.body) if _rank(own) or own.content)
                 if some := [own for own in found if _rank(own) == self._ranks.get(_name(*own.key))]:
-                    yield some
+                    yield list(map(self._with_versions, some))
+
+    def _with_versions(self, own: Tombstone) -> Tombstone:
+        """With the version that an update went with, so that no correction brings it back."""
+        return replace(own, parents=own.parents.union(self._inherited.get(_name(*own.key), ())))
 
     def _names(self, annotation: Annotation) -> bool:
         if hash(identity := identity_of(annotation)) not in self._identities:

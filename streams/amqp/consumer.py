@@ -140,6 +140,14 @@ class AmqpConsumer:
         has_room = not self.problem and self._has_room.is_set() and held < self._prefetch
         return ConsumerState(self._session, last, last - held, has_room)
 
+    async def depth(self) -> int:
+        """On a connection of its own, since ours is not read while the inbox is full."""
+        inspector = QueueInspector(for_short_calls(self._settings))
+        try:
+            return (await inspector.depth(self._queue)).messages
+        finally:
+            await inspector.close()
+
     async def run(self) -> None:
         while True:
             try:

@@ -91,6 +91,9 @@ class QueueConsumer(Protocol):
     @property
     def state(self) -> ConsumerState: ...
 
+    async def depth(self) -> int:
+        """How many messages wait in the queue for a consumer."""
+
     async def run(self) -> None:
         """Stay subscribed until cancelled. Raises `Misconfigured` if that needs an operator."""
 

@@ -198,8 +198,10 @@ class RetractingWriter:
         for event in applied.events:
             key = event.tombstone.key
             if key in late and event.envelope.kind.is_journalled:
-                outcome.tombstones.append(TombstoneEvent(late[key], event.envelope))
-                continue
+                whole, may_travel = late[key]
+                if may_travel or not event.travels:
+                    outcome.tombstones.append(TombstoneEvent(whole, event.envelope, may_travel))
+                    continue
             own = restored.get(key) or named.get(key) or replace(event.tombstone, content=b"")
             # An arrival that was restored while it was being dropped has not been announced yet.
             travels = event.travels or (key in offered and key in restored)
@@ -223,11 +225,11 @@ class RetractingWriter:
 
     async def _late(
         self, arrived: Sequence[Tombstone], auths: frozenset[str]
-    ) -> dict[tuple[Identity, bytes], Tombstone]:
-        """Dependents that came after their parent's retraction, each with its content.
+    ) -> dict[tuple[Identity, bytes], tuple[Tombstone, bool]]:
+        """Dependents that came after their parent's retraction, and whether each may travel.
 
-        They are announced as tombstones, or a restore would bring them back in this region alone.
-        That is left out if it would tell their readers of a parent which those may not see.
+        They are announced with their content, or a restore would bring them back in this region
+        alone. Only the journal gets one that would tell its readers of a parent they may not see.
         """
         late = [own for own in arrived if own.inherited and not own.is_retracted_itself]
         above = {own.key: set(own.parents) for own in late}
@@ -238,13 +240,13 @@ class RetractingWriter:
             seen |= await self._retractor.dependents.retracted(unasked, auths)
             for parents in above.values():
                 parents.update(*[seen[p].parents for p in parents if p in seen])
-        late = [
-            own
-            for own in late
-            if all(implies(own.visibility, seen[p].visibility) for p in above[own.key] if p in seen)
-        ]
+
+        def may_travel(own: Tombstone) -> bool:
+            labels = (seen[parent].visibility for parent in above[own.key] if parent in seen)
+            return all(implies(own.visibility, label) for label in labels)
+
         whole = await self._tombstones.as_announced(late, auths, for_peer=True)
-        return {own.key: own for own in whole}
+        return {own.key: (own, may_travel(own)) for own in whole}
 
     async def _keep_sources(
         self,

@@ -217,6 +217,12 @@ class MemoryConsumer:
         has_room = not self.problem and self._received - self._acknowledged < self._prefetch
         return ConsumerState(self._number, self._received, self._acknowledged, has_room)
 
+    async def depth(self):
+        def count():
+            return len(self._wire.server.queue(self._queue).ready)
+
+        return await self._wire.ask(f"depth {self._queue}", count)
+
     async def run(self):
         while True:
             with suppress(Unavailable, MissingOnBroker):

@@ -36,7 +36,6 @@ from tests.support.retracting import (
     keys,
     listed,
     made,
-    publish,
     restore_of,
     retraction_of,
     update_of,
@@ -158,6 +157,20 @@ async def test_marked_updates_wait_neither_for_each_other_nor_once_they_are_retr
     assert await lite_region.depth(lite_region.settings.broker.queue) == 0
 
 
+async def test_a_batch_waits_only_once_for_corrections_that_do_not_come(lite_region, monkeypatch):
+    waits = []
+    monkeypatch.setattr(retractions, "_pauses", lambda: (waits.append(1) or 0.01 for _ in "123"))
+    chain = list(itertools.accumulate(range(3), lambda own, _: update_of(own), initial=ONE))
+    tables = Tables(lite_region.store, lite_region.settings)
+    await tables.add(*chain)
+    await tables.apply(retraction_of(ONE, erase=True))
+    again = [made(1, "again", {"updates": own.annotationId}) for own in chain[:-1]]
+    await lite_region.send(encode(SENT.with_parameters({TARGET_CORRECTS: "1"}), again))
+    assert (await lite_region.drain()).retracted == 3
+    # One of them is taken for the look at the tombstones.
+    assert len(waits) == 4
+
+
 async def test_a_conflict_stays_parked_if_what_it_met_was_reclassified_or_only_lost_its_parent(
     lite_region,
 ):
@@ -267,15 +280,18 @@ async def test_an_update_in_one_batch_with_a_derived_correction_is_not_erased(li
     assert keys(await lite_region.stored()) == keys([correction, update_of(correction)])
 
 
+@pytest.mark.parametrize("backlog", [1, 2 * retractions.PREFETCH])
 async def test_a_conflict_does_not_wait_for_tombstones_that_are_published_after_it(
-    lite_region, slow_tombstones
+    lite_region, publisher, slow_tombstones, backlog
 ):
-    region = lite_region
+    region, broker = lite_region, lite_region.settings.broker
     await region.put_through([ONE])
 
     async def keep_retracting():
-        for number in itertools.count(2):
-            await publish(region, retraction_of(made(number)))
+        message = Outgoing(broker.retractions, "", body_of(retraction_of(OTHER)))
+        while True:
+            if await region.depth(broker.retraction_queue) < backlog:
+                await publisher.publish([message] * backlog)
             await asyncio.sleep(0.02)
 
     async with writing(region):

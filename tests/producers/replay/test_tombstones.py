@@ -268,3 +268,30 @@ async def test_an_erased_annotation_with_stale_hashes_is_not_taken_for_a_correct
     await Tables(region.store, region.settings).apply(retraction_of(ERASED, erase=True))
     found = await region.api.verify(region.write_file("old.jsonl", [stale, update_of(ERASED, 2)]))
     assert (found.missing, found.retracted) == (0, 2)
+
+
+@pytest.mark.parametrize("is_corrected", [False, True])
+@pytest.mark.parametrize("label", ["PUBLIC", "PRIVATE"])
+async def test_a_rebuild_from_the_journal_keeps_an_update_that_came_after_the_retraction(
+    lite_region, label, is_corrected
+):
+    region = lite_region
+    old, correction = (made(1, text, {"visibility": label}) for text in ("old", "new"))
+    await region.put_through([old])
+    await publish(region, retraction_of(old))
+    await region.drain()
+    await region.put_through([update_of(old)])
+    if is_corrected:
+        await region.put_through([correction])
+    await lose_tables(region)
+
+    async with writing(region):
+        await region.api.replay("journal")
+    await region.drain()
+    if not is_corrected:
+        assert not await region.stored()
+        await publish(region, restore_of(old))
+        await region.drain()
+    assert keys(await region.stored()) == keys(
+        [correction if is_corrected else old, update_of(old)]
+    )
