@@ -10,6 +10,7 @@ complete, and the row `head·writer` how far that writer has numbered. A writer'
 time at which it was taken and is used for hours only, so the recent heads are one range of rows.
 """
 
+import asyncio
 import json
 import secrets
 import time
@@ -72,6 +73,10 @@ class ChangeLogWriter:
         """
         if not changes:
             return []
+        has_unnumbered = not all(change.is_numbered for change in changes)
+        if has_unnumbered and self._span and self._span.last_time == self._now():
+            # Two spans would share that millisecond, and a subscription would get it twice.
+            await asyncio.sleep(0.002)
         now = self._now()
         if not (self._cells_written and self._last_time <= now < self._first_time + _ID_LIFE_MS):
             self._take_new_id(now)
@@ -84,7 +89,7 @@ class ChangeLogWriter:
         mutations = [*self._mutations(now, entries), self._head(number)]
         try:
             await self._store.write(self._table, mutations)
-            if not all(change.is_numbered for change in changes):
+            if has_unnumbered:
                 self._span = Span.after(self._span, self.id, now)
                 await self._store.write(self._table, [self._span.mutation])
         except ConstraintViolation:

@@ -1,5 +1,6 @@
 """What reaches a subscription without being announced: the store, bulk loads and replays."""
 
+import asyncio
 import signal
 import time
 from datetime import UTC, datetime
@@ -68,13 +69,24 @@ async def store(site):
 async def load(site, log, *annotations):
     """As the bulk loader does."""
     await site.write_directly(annotations)
+    await log.append([loaded(site, own) for own in annotations])
+
+
+def loaded(site, own):
     here = site.settings.region
-    await log.append(
-        [
-            Change(BULK, here, (here,), "", a.metadata["visibility"].encode(), [identity_of(a)])
-            for a in annotations
-        ]
-    )
+    return Change(BULK, here, (here,), "", own.metadata["visibility"].encode(), [identity_of(own)])
+
+
+async def test_two_loads_within_a_millisecond_are_each_given_once(site, store):
+    await subscribe(site, "names")
+    now, seen = [time.time()], []
+    log = ChangeLogWriter(store, site.settings.tables.changes, lambda: now[-1])
+    await site.write_directly([transcript(1), transcript(2)])
+    await log.append([loaded(site, transcript(1))])
+    asyncio.get_running_loop().call_soon(now.append, now[0] + 0.002)
+    await log.append([loaded(site, transcript(2))])
+    await run(site, noting(seen))
+    assert sorted(seen) == ["d1", "d2"]
 
 
 async def test_bulk_loads_and_replays_reach_a_subscription_once_and_no_link(site, store):
