@@ -60,6 +60,9 @@ def url_of(region):
 async def goes_on_with_its_prefetch(region, writer, stored):
     await writer.until_ready()
     await until_stored(region, samples(stored))
+    if stored:
+        # Or the lock could come before its entry in the log, and it would take up the prefetch.
+        await region.journal(stored)
     more = samples(PREFETCH + 4, start=stored)
     with writes_hanging(region):
         await region.send(*map(body, more))
