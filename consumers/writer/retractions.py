@@ -314,7 +314,9 @@ class TombstoneAnnouncer:
             if entry.numbers:
                 messages += self._announcements(envelope, some, entry.stamp())
             else:
-                messages += self._for_journal(envelope, some, entry.stamp())
+                # Or a rebuild would take an erased update for that of a later correction.
+                dependents = [own for own in some if own.parents]
+                messages += self._announcements(local_envelope(envelope), dependents, entry.stamp())
         return messages
 
     def parked(self, refusals: Sequence[Rejected]) -> list[Outgoing]:
@@ -330,22 +332,6 @@ class TombstoneAnnouncer:
             event = Invalidation(tuple(documents), region=self._region, announced_at=now)
             yield invalidation_message(self._broker, event.encode(erases=erases))
 
-    def _for_journal(
-        self, envelope: Envelope, tombstones: Sequence[Tombstone], stamp: Stamp
-    ) -> Iterator[Outgoing]:
-        """Without these, a rebuild would take an erased update for that of a later correction."""
-
-        def message_of(some: Sequence[Tombstone]) -> Outgoing:
-            body = encode_tombstones(local_envelope(envelope), some)
-            exchange, key = self._broker.stored_exchange, self._broker.routing_key
-            return Outgoing(exchange, key, body, stamp.headers())
-
-        def without_content(own: Tombstone, _: TooLarge) -> list[Outgoing]:
-            return [message_of([replace(own, content=b"")])]
-
-        batches = tombstone_groups(own for own in tombstones if own.parents)
-        return (divisible(batch, message_of, without_content) for batch in batches)
-
     def _announcements(
         self, envelope: Envelope, tombstones: list[Tombstone], stamp: Stamp
     ) -> Iterator[Outgoing]:
@@ -353,7 +339,7 @@ class TombstoneAnnouncer:
 
         def message_of(positions: Sequence[int]) -> Outgoing:
             body = encode_tombstones(envelope, tombstones[positions[0] : positions[-1] + 1])
-            headers = stamp.part(positions[0], len(positions)).headers()
+            headers = (stamp.part(positions[0], len(positions)) if stamp.count else stamp).headers()
             return Outgoing(self._broker.stored_exchange, self._broker.routing_key, body, headers)
 
         def without_content(position: int, _: TooLarge) -> list[Outgoing]:
